@@ -1,0 +1,27 @@
+"""Which device a job computes on."""
+
+import os
+
+import torch
+
+from snaketune.errors import UserError
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def pick_device(wanted: str, index: int = 0) -> torch.device:
+    """The device for `auto`, `cpu` or `gpu`. To torch, a ROCm GPU is `cuda` too."""
+    if wanted == "auto":
+        # In a Slurm job that asked for no GPU, any that is visible belongs to someone else.
+        free_gpu = torch.cuda.is_available() and "SLURM_JOB_ID" not in os.environ
+        wanted = "gpu" if free_gpu else "cpu"
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"The config asks for GPU {index}, but torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} GPUs on {os.uname().nodename}. Check the driver and "
+            "that torch is a CUDA or ROCm build, or lower cluster.gpus_per_node."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

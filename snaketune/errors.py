@@ -1,0 +1,18 @@
+"""The one error that users are meant to see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something that the user can mend. Shown as one message, without a traceback.
+
+    The message names the file, line or key, and the mend.
+    """
+
+
+def did_you_mean(typed: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all when none is near."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(typed.lower(), names, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,31 @@
+"""What a stage's script is handed when the workflow runs it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: dict[str, Path]
+    """A user's file or folder, or the output folder of an earlier step."""
+    settings: dict[str, Any]
+    """What changes the result. The product's key holds all of it."""
+    options: dict[str, Any]
+    """What changes only speed, layout or logging."""
+    output: Path
+    """Sealed when the step ends. It may hold what a killed attempt left."""
+    state: Path
+    """For resuming. It survives restarts for as long as settings and inputs stay the same."""
+    cores: int = 1
+    part: int = 0
+    parts: int = 1
+    """The step is spread over this many jobs, which may run at once on different nodes."""
+
+
+Work = Callable[[Job], None]
+"""Does one part's share of a step."""
+
+Finish = Callable[[Job], Mapping[str, str] | None]
+"""Runs once, after every part. May return known file hashes, by path under `output`."""

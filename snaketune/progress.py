@@ -1,0 +1,52 @@
+"""A progress bar on a terminal, and a line every half minute in the log."""
+
+import logging
+import time
+from types import TracebackType
+from typing import Self
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+SECONDS_BETWEEN_LINES = 30
+
+
+class Progress:
+    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        # `disable=None` hides the bar when stderr is no terminal, as in a Slurm log.
+        self._bar = tqdm(
+            desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", disable=None
+        )
+
+    def advance(self, amount: int = 1, note: str = "") -> None:
+        self._done += amount
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(amount)
+        now = time.monotonic()
+        if now - self._last_line >= SECONDS_BETWEEN_LINES or self._done == self._total:
+            self._last_line = now
+            level = logging.INFO if self._bar.disable else logging.DEBUG
+            log.log(level, "%s", self._line(now - self._started, note))
+
+    def _line(self, seconds: float, note: str) -> str:
+        if self._unit == "B":
+            amount = f"{tqdm.format_sizeof(self._done)}B of {tqdm.format_sizeof(self._total)}B"
+        else:
+            amount = f"{self._unit} {self._done} of {self._total}"
+        left = seconds * (self._total - self._done) / max(1, self._done - self._done_at_start)
+        details = [amount, note, f"{tqdm.format_interval(left)} left"]
+        return f"{self._label}: {', '.join(filter(None, details))}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._bar.close()

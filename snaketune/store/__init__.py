@@ -1,0 +1,1 @@
+"""Products addressed by what made them. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Building transformers models from checkpoint folders."""

@@ -1,0 +1,1 @@
+"""Reading, casting and merging checkpoints as streams, without loading a model."""

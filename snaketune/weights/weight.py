@@ -1,0 +1,94 @@
+"""One weight of a checkpoint, with the fp8 scales that belong to it."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from snaketune.errors import UserError
+from snaketune.weights import floats
+from snaketune.weights.tensor_file import Stored, rows_holding
+
+VALUES_PER_TILE = 1 << 17
+
+
+class Blocks(NamedTuple):
+    """How a matrix, or a stack of matrices, is cut into blocks that each share a scale."""
+
+    shape: tuple[int, ...]
+    height: int
+    width: int
+
+    @property
+    def grid_shape(self) -> tuple[int, ...]:
+        *stack, rows, columns = self.shape
+        return (*stack, math.ceil(rows / self.height), math.ceil(columns / self.width))
+
+    def grid_row(self, row: int | np.ndarray) -> int | np.ndarray:
+        matrix, within = divmod(row, self.shape[-2])
+        return matrix * -(-self.shape[-2] // self.height) + within // self.height
+
+    def spread(self, grid: np.ndarray, start: int, stop: int) -> np.ndarray:
+        """The scales of these rows, in the smallest shape that broadcasts over them."""
+        first = self.grid_row(start)
+        if first == self.grid_row(stop - 1):
+            scales = grid[first, None]
+        else:
+            scales = grid[self.grid_row(np.arange(start, stop))]
+        if scales.shape[1] == 1:
+            return scales
+        return scales.repeat(self.width, axis=1)[:, : self.shape[-1]]
+
+
+class Scale(NamedTuple):
+    stored: Stored
+    blocks: Blocks
+
+    def grid(self) -> np.ndarray:
+        values = floats.to_float32(self.stored.read(), self.stored.dtype)
+        # The upper bound keeps the largest fp8 value, once scaled, within bf16.
+        if not np.all((values >= 0) & (values < 2.0**119)):
+            raise UserError(
+                f"The scale {self.stored} holds NaN, or a negative or huge value. "
+                "The file is damaged: download it again."
+            )
+        return values.reshape(-1, self.blocks.grid_shape[-1])
+
+
+class Weight(NamedTuple):
+    stored: Stored
+    scale: Scale | None = None
+
+    @property
+    def cast_dtype(self) -> str:
+        return "BF16" if self.scale else self.stored.dtype
+
+    def strips(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
+        """As stored, with NaN refused."""
+        for row, bits in self.stored.strips(start, stop):
+            if floats.has_nan(bits, self.stored.dtype):
+                raise UserError(f"{self.stored} holds NaN. Replace the file with a sound copy.")
+            yield row, bits
+
+    def cast_strips(
+        self, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Like `strips`, but fp8 comes as bf16(float32(weight) * scale)."""
+        if self.scale is None:
+            yield from self.strips(start, stop)
+            return
+        grid, buffer = self.scale.grid(), None
+        for row, codes in self.strips(start, stop):
+            buffer = np.empty(codes.shape, np.uint16) if buffer is None else buffer[: len(codes)]
+            for tile in tiles(codes):
+                scales = self.scale.blocks.spread(grid, row + tile.start, row + tile.stop)
+                floats.nearest_bf16(floats.scaled_fp8(codes[tile], scales), buffer[tile])
+            yield row, buffer
+
+
+def tiles(strip: np.ndarray) -> Iterator[slice]:
+    """Runs of rows that are small enough to stay in the CPU's cache over many passes."""
+    height = rows_holding(VALUES_PER_TILE, strip.shape[1])
+    for start in range(0, len(strip), height):
+        yield slice(start, min(start + height, len(strip)))

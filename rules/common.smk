@@ -1,0 +1,87 @@
+"""What the rules share. The store decides what must run; Snakemake runs it.
+
+Snakemake deletes declared outputs, so it is told of no path in the store. Rules declare empty
+markers in a folder of this invocation's, and input functions leave out what is already valid.
+"""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(str(workflow.current_basedir)).absolute().parent
+sys.path.insert(0, str(ROOT))
+
+from snaketune.plan.invocation import Invocation
+from snaketune.plan.schedule import Request
+
+if workflow.is_main_process:
+    INVOCATION = Invocation.begin(ROOT, config, workflow.config_settings.configfiles)
+    # Jobs read the plan alone, so the config may be edited or removed while they queue.
+    workflow.config_settings.configfiles = []
+    workflow.config_settings.config_args = []
+else:
+    INVOCATION = Invocation.join(ROOT)
+
+USES_CONDA = "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}
+ENVIRONMENT = INVOCATION.conda_environment(write=USES_CONDA)
+
+
+wildcard_constraints:
+    step=r"[\w.-]+",
+    part=r"\d+",
+
+
+def scheduled():
+    """The invocation, knowing its steps. Snakemake reveals the targets only after parsing."""
+    if workflow.is_main_process:
+        asked = workflow.dag_settings
+        targets = asked.until or asked.targets
+        request = Request(
+            targets=targets,
+            redo={*asked.forcerun, *(targets if asked.forcetargets else ())},
+            omit=asked.omit_from,
+            # A picture of the workflow shows every stage, cached or not.
+            redo_all=asked.forceall or not {"--dag", "--rulegraph"}.isdisjoint(sys.argv),
+        )
+        INVOCATION.schedule(request, dry_run=workflow.output_settings.dryrun)
+    return INVOCATION
+
+
+def results(wildcards):
+    return scheduled().results_marker()
+
+
+def earlier_steps(wildcards):
+    return scheduled().markers_before(wildcards.step)
+
+
+def last_steps(wildcards):
+    return scheduled().last_markers()
+
+
+def marker(kind):
+    return INVOCATION.marker(kind)
+
+
+def log_file():
+    return INVOCATION.log_file()
+
+
+def all_cores():
+    return max(1, workflow.resource_settings.cores or 1)
+
+
+def script(name, stage=None):
+    """The command that runs scripts/NAME.py for one part of a planned step."""
+
+    def command(wildcards, threads):
+        return INVOCATION.command(
+            name,
+            stage,
+            step=wildcards.get("step"),
+            part=wildcards.get("part"),
+            python="python" if USES_CONDA else sys.executable,
+            threads=threads,
+            submitted=not workflow.is_main_process,
+        )
+
+    return command

@@ -1,0 +1,17 @@
+"""In: whatever was built. Out: results/NAME/, which links to it. Every target ends here."""
+
+
+rule link_results:
+    input:
+        last_steps,
+    output:
+        touch(INVOCATION.linked_marker),
+    log:
+        INVOCATION.log_file("results", 0),
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=script("results"),
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"

@@ -1,0 +1,32 @@
+"""A stage's settings, as the resources that Snakemake's Slurm executor understands."""
+
+import math
+import shlex
+
+from snaketune.config.cluster import ClusterConfig, minutes
+
+
+def slurm_resources(cluster: ClusterConfig, name: str) -> dict[str, str | int]:
+    stage = cluster.stage(name)
+    nodes = cluster.nodes if name == "train" else 1
+    flags = [word for flag in stage.sbatch_flags or [] for word in shlex.split(flag)]
+    # The executor's own `gpu` resource can split GPUs unevenly over the nodes.
+    if gpus := cluster.gpus_for(name):
+        flags.append(f"--gpus-per-node={f'{stage.gpu_type}:' if stage.gpu_type else ''}{gpus}")
+    if nodes > 1:
+        flags.append("--ntasks-per-node=1")
+    resources = {
+        # With any `mpi` the job runs in the batch step, from where we can call srun ourselves.
+        "mpi": "srun" if nodes > 1 else "",
+        "nodes": nodes,
+        "tasks": nodes,
+        "cpus_per_task": stage.cpus,
+        "slurm_partition": stage.partition,
+        "slurm_account": stage.account,
+        "qos": stage.qos,
+        "runtime": minutes(stage.time) if stage.time else None,
+        "mem_mb": math.ceil(stage.memory_gb * 1024) if stage.memory_gb else None,
+        "slurm_extra": shlex.join(flags) or None,
+    }
+    # What is left out can still come from the profile or from --default-resources.
+    return {key: value for key, value in resources.items() if value is not None}

@@ -1,0 +1,129 @@
+"""The `cluster` section: where each stage runs. None of it changes a product's key."""
+
+import math
+import re
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from snaketune.config.section import Section, Text
+
+_SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_TIME_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) ?([mhd])")
+
+
+def minutes(time: str) -> int:
+    """Read `90m`, `12h`, `2d`, or any form that `sbatch --time` takes."""
+    if match := _TIME_WITH_UNIT.fullmatch(time):
+        return math.ceil(float(match[1]) * {"m": 1, "h": 60, "d": 1440}[match[2]])
+    if not (match := _SLURM_TIME.fullmatch(time)):
+        raise ValueError("write it as 90m, 12h, 2d, 12:00:00 or 1-12:00:00")
+    days, *typed = match.groups()
+    fields = [int(field) for field in typed if field is not None]
+    if days is None and len(fields) < 3:
+        fields.insert(0, 0)
+    hours, whole_minutes, seconds = [*fields, 0, 0][:3]
+    return int(days or 0) * 1440 + hours * 60 + whole_minutes + math.ceil(seconds / 60)
+
+
+class Resources(Section):
+    """What a Slurm job asks for. Slurm's own defaults apply to what is not set."""
+
+    partition: Text | None = None
+    """The Slurm partition."""
+    account: Text | None = None
+    """The Slurm account."""
+    qos: Text | None = None
+    """The Slurm quality of service."""
+    gpu_type: Text | None = None
+    """The GPU type as `sinfo -o %G` shows it, such as `h200`."""
+    time: Text | None = None
+    """The time limit: `90m`, `12h`, `2d` or `12:00:00`."""
+    cpus: PositiveInt | None = None
+    """CPUs on each node. By default 4 for each GPU, or 1 for each rank."""
+    memory_gb: PositiveFloat | None = None
+    """Memory on each node, in GiB."""
+    sbatch_flags: list[Text] | None = None
+    """More flags for `sbatch`, such as `[--exclusive]`."""
+    setup: list[Text] | None = None
+    """Shell lines to run first, such as `module load cuda`."""
+
+    @field_validator("time")
+    @classmethod
+    def _is_a_time(cls, time: str | None) -> str | None:
+        if time is not None and minutes(time) == 0:
+            raise ValueError("must be more than zero")
+        return time
+
+    @field_validator("sbatch_flags", "setup", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class Stage(Resources):
+    local: bool | None = None
+    """Run on the login node, not as a Slurm job. By default only `download` does."""
+
+
+class ShardedStage(Stage):
+    jobs: PositiveInt = 1
+    """Spread the shards over this many jobs."""
+
+
+class GenerateStage(Stage):
+    jobs: PositiveInt = 1
+    """Spread each model's problems over this many one-node jobs."""
+    gpus: NonNegativeInt | None = None
+    """GPUs for each job. By default `cluster.gpus_per_node`."""
+
+
+class Stages(Section):
+    download: Stage = Field(default_factory=Stage)
+    cast: ShardedStage = Field(default_factory=ShardedStage)
+    prepare: Stage = Field(default_factory=Stage)
+    train: Stage = Field(default_factory=Stage)
+    merge: ShardedStage = Field(default_factory=ShardedStage)
+    generate: GenerateStage = Field(default_factory=GenerateStage)
+    grade: Stage = Field(default_factory=Stage)
+
+
+class ClusterConfig(Resources):
+    nodes: PositiveInt = 1
+    """Nodes for training."""
+    gpus_per_node: NonNegativeInt = 0
+    """GPUs on each node, for training and generation."""
+    ranks_per_node: PositiveInt | None = None
+    """Training processes on each node. By default one for each GPU, or one on the CPU."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` insists on the GPUs asked for. With none, it takes one only outside Slurm."""
+    stages: Stages = Field(default_factory=Stages)
+
+    @property
+    def ranks(self) -> int:
+        """Training processes on each node."""
+        return self.ranks_per_node or self.gpus_per_node or 1
+
+    def gpus_for(self, stage: str) -> int:
+        if stage == "generate" and self.stages.generate.gpus is not None:
+            return self.stages.generate.gpus
+        return self.gpus_per_node if stage in ("train", "generate") else 0
+
+    def device_for(self, stage: str) -> str:
+        if self.device != "auto":
+            return self.device
+        if self.gpus_for(stage):
+            return "gpu"
+        return "cpu" if stage == "train" and self.nodes * self.ranks > 1 else "auto"
+
+    def stage(self, name: str) -> Stage:
+        """A stage's own settings, with the cluster's and then the defaults filling the gaps."""
+        own: Stage = getattr(self.stages, name)
+        ranks = self.ranks if name == "train" else 1
+        merged = {
+            "local": name == "download",
+            "cpus": max(4 * self.gpus_for(name), ranks),
+            **self.model_dump(include=set(Resources.model_fields), exclude_none=True),
+            **own.model_dump(exclude_none=True),
+        }
+        return own.model_copy(update=merged)

@@ -1,0 +1,78 @@
+"""Where each key stands in a YAML file, and the text that was typed for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from snaketune.errors import UserError
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: Path
+    line: int
+    text: str | None
+    """As typed, for a scalar."""
+    value: Any
+    """As YAML reads it, for a scalar."""
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def read_yaml(file: Path) -> tuple[dict[str, Any], dict[KeyPath, Origin]]:
+    """A file's values and their origins. A key that stands twice is an error."""
+    try:
+        raw = file.read_bytes()
+        values = yaml.safe_load(raw) or {}
+        root = yaml.compose(raw, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        detail = str(error).replace('"<byte string>"', str(file))
+        raise UserError(f"{file} is not valid YAML: {detail}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{file} must hold keys and values, such as 'name: my-run'.")
+    return values, dict(_walk(file, root, ()))
+
+
+def _walk(file: Path, node: yaml.Node | None, path: KeyPath) -> Iterator[tuple[KeyPath, Origin]]:
+    children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(key.value), key, child) for key, child in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(index, child, child) for index, child in enumerate(node.value)]
+    first_lines: dict[str | int, int] = {}
+    for name, key, child in children:
+        line = key.start_mark.line + 1
+        if name in first_lines:
+            raise UserError(
+                f"{file}, line {line}: '{dotted((*path, name))}' also stands on line "
+                f"{first_lines[name]}, and YAML would drop the first. Join the two."
+            )
+        first_lines[name] = line
+        text = value = None
+        if isinstance(child, yaml.ScalarNode):
+            text, value = child.value, yaml.SafeLoader("").construct_object(child)
+        yield (*path, name), Origin(file, line, text, value)
+        yield from _walk(file, child, (*path, name))
+
+
+def as_typed(value: Any, origins: dict[KeyPath, Origin], path: KeyPath = ()) -> Any:
+    """Undo YAML's guesses, which make 7 of `007` and 43,200 of `12:00:00`.
+
+    The schema then reads each text as the type that its key has.
+    """
+    if isinstance(value, dict):
+        return {str(key): as_typed(item, origins, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_typed(item, origins, (*path, index)) for index, item in enumerate(value)]
+    origin = origins.get(path)
+    return origin.text if origin and value is not None and origin.value == value else value
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,61 @@
+"""The whole config. A key's docstring is its entry in config/README.md."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
+
+from snaketune.config.cluster import ClusterConfig
+from snaketune.config.data import DataConfig
+from snaketune.config.evaluation import EvalConfig
+from snaketune.config.section import Section, Text
+from snaketune.config.training import LoraConfig, TrainConfig
+
+
+class ModelConfig(Section):
+    source: Text
+    """A Hub model's id, or a folder with `config.json`, safetensors weights and a tokenizer."""
+    revision: Text | None = None
+    """A branch, tag or commit on the Hub. It is resolved once, into the lock file."""
+    trust_remote_code: bool = False
+    """Download and run the Python code that comes with the model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+
+class MergeConfig(Section):
+    dtype: Literal["bf16", "fp8"] = "bf16"
+    """What `merged/` holds, and so what is scored."""
+    rounding: Literal["stochastic", "nearest"] = "stochastic"
+    """Rounding to nearest can erase most of a gentle fine-tune."""
+
+
+class Config(Section):
+    name: Text
+    """The run's folder under `results/`."""
+    store: Text = "store"
+    """Where products are kept. Work folders can share one store."""
+    seed: NonNegativeInt = 0
+    """Seeds the adapter's first values, the sample order, dropout, rounding and sampling."""
+    model: ModelConfig
+    data: DataConfig
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    merge: MergeConfig = Field(default_factory=MergeConfig)
+    eval: EvalConfig
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    precision: Literal["bf16", "fp32"] | None = None
+    """Of training and generation. By default `bf16` when the run asks for GPUs, else `fp32`."""
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_folder_name(cls, name: str) -> str:
+        if name in (".", "..") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
+            raise ValueError("must be a folder's name: one line, no '/', at most 200 bytes")
+        return name
+
+    @property
+    def resolved_precision(self) -> str:
+        return self.precision or ("bf16" if self.cluster.device_for("train") == "gpu" else "fp32")

@@ -1,0 +1,118 @@
+"""The `lora` and `train` sections."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from snaketune.config.section import Section, Text
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+# A list may also be typed as "a, b".
+_WORDS = BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """The rank of each update."""
+    alpha: PositiveFloat | None = None
+    """The update is scaled by `alpha / rank`. By default twice the rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    targets: Annotated[list[Text], _WORDS] = Field(["all-linear"], min_length=1)
+    """Layer names, such as `[q_proj, v_proj]`. `all-linear` leaves out the head and the routers."""
+    start_from: Text | None = None
+    """A PEFT adapter's folder to go on from. It supplies `rank`, `alpha` and `targets`."""
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "rank": self.rank,
+            "alpha": float(self.alpha or 2 * self.rank),
+            "dropout": self.dropout,
+            "targets": sorted(set(self.targets)),
+        }
+
+
+class Parallel(Section):
+    shard: PositiveInt = 1
+    """Ranks that share one copy of the frozen weights, with FSDP2 (`torch` engine)."""
+    experts: PositiveInt = 1
+    """Ranks that divide each layer's routed experts among them."""
+    pipeline: PositiveInt = 1
+    """Stages that divide the layers among them (`colossalai` engine)."""
+    zero: int = Field(0, ge=0, le=1)
+    """The ZeRO stage. 1 divides the optimiser's state, and needs bf16 (`colossalai` engine)."""
+
+
+class TrainConfig(Section):
+    engine: Literal["torch", "colossalai"] = "torch"
+    """What runs the training step."""
+    lr: PositiveFloat = 1e-4
+    """AdamW's peak learning rate."""
+    final_lr_fraction: float = Field(0.1, ge=0, le=1)
+    """The rate falls along a cosine to this share of `lr`."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up. By default 3% of all steps, rounded up."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's two decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this norm."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data. By default one, or as many as `max_steps` needs."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many steps, if `epochs` does not end the run sooner."""
+    max_length: int = Field(2048, ge=2)
+    """The most tokens in one sample."""
+    samples_per_step: PositiveInt = 32
+    """Samples in one optimiser step, over all ranks."""
+
+    parallel: Parallel = Field(default_factory=Parallel)
+    tokens_per_pass: PositiveInt | None = None
+    """Tokens that a rank packs into one forward pass. By default 4,096 on a GPU, 512 on the CPU."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    offload_activations: bool = False
+    """Checkpoint activations, and keep the checkpoints in host memory."""
+    offload_parameters: bool = False
+    """Keep the frozen weights in host memory between uses (`torch` engine)."""
+    collective_timeout_seconds: PositiveInt = 300
+    """How long a rank waits for the others before the run stops as hung."""
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], _WORDS] = Field([])
+    """Where metrics also go. `make trackers` installs both."""
+    profile_steps: NonNegativeInt = 0
+    """Record a profiler trace of this many steps, after two to warm up."""
+    validate_every_steps: PositiveInt | None = None
+    """By default the validation loss is taken at the start, at the end and three times between."""
+    checkpoint_every_steps: PositiveInt = 50
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints are kept."""
+
+    def settings(self) -> dict[str, Any]:
+        """What changes the adapter. `max_length` acts through the prepared samples."""
+        return self.model_dump(mode="json", include=_SETTINGS)
+
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=_SETTINGS | {"max_length"})
+
+
+_SETTINGS = {
+    "engine",
+    "lr",
+    "final_lr_fraction",
+    "warmup_steps",
+    "betas",
+    "weight_decay",
+    "max_grad_norm",
+    "epochs",
+    "max_steps",
+    "samples_per_step",
+}

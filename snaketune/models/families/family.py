@@ -1,0 +1,21 @@
+"""What snaketune must know about a family of models to divide it among ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    """A plain decoder: `model.embed_tokens`, `model.layers`, `model.norm` and `lm_head`.
+
+    Routed experts, if any, are `mlp.experts.N.{gate,up,down}_proj` in the checkpoint.
+    """
+
+    model_types: tuple[str, ...]
+    expert_count_keys: tuple[str, ...] = ()
+    """The keys under which config.json may give the number of routed experts in a layer."""
+    in_colossalai: bool = True
+    """Whether the older transformers that ColossalAI pins has the model's class."""
+
+    def expert_count(self, config: dict[str, Any]) -> int:
+        return next((config[key] for key in self.expert_count_keys if config.get(key)), 0)

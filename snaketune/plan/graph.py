@@ -1,0 +1,63 @@
+"""The steps of one run, and the stage targets that they belong to."""
+
+import re
+from collections.abc import Iterable
+
+from snaketune.store.step import Local, Step
+
+TARGETS = ("download", "cast", "prepare", "train", "merge", "export", "evaluate", "report")
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.steps: dict[str, Step] = {}
+        """By product, each after its inputs."""
+        self.members: dict[str, list[str]] = {target: [] for target in TARGETS}
+        self.skipped: dict[str, list[str]] = {"download": [], "cast": []}
+        """For a stage that has nothing to do for some input, the steps that read that input."""
+        self.stand_ins: dict[str, list[str]] = {}
+        """For a stage that has no step, what its target builds instead."""
+        self.links: dict[str, tuple[str, str]] = {}
+
+    def add(self, target: str, step: Step) -> Step:
+        """Add a step. One that would make the same product as an earlier one is that one."""
+        step = self.steps.setdefault(step.product, step)
+        self.members[target].append(step.product)
+        if any(isinstance(source, Local) for source in step.inputs.values()):
+            self.skipped["download"].append(step.product)
+        return step
+
+    def name(self, *words: str) -> str:
+        """An unused step name, safe in paths and commands whatever the user's words hold."""
+        stem = ".".join(re.sub(r"[^A-Za-z0-9_-]+", "_", word)[:40] for word in words)
+        taken = {step.name for step in self.steps.values()}
+        candidates = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 3)))
+        return next(name for name in candidates if name not in taken)
+
+    def link(self, name: str, step: Step, path: str = "") -> None:
+        """Show a step's output, or one path in it, in the results folder."""
+        self.links[name] = (step.product, path)
+
+    def goals(self, target: str) -> list[str]:
+        """A target's last products. Its earlier ones may be deleted once these are built."""
+        if target == "all":
+            return [product for name, (product, _) in self.links.items() if name != "export"]
+        members = self.members[target] or self.stand_ins.get(target, [])
+        used = {parent for product in members for parent in self.steps[product].parents}
+        return [product for product in members if product not in used]
+
+    def ancestors(self, products: Iterable[str]) -> set[str]:
+        """The products, and all that they are made from or with."""
+        found = set(products)
+        for product, step in reversed(self.steps.items()):
+            if product in found:
+                found.update(step.needs)
+        return found
+
+    def followers(self, products: Iterable[str]) -> set[str]:
+        """The products, and all that are made from them."""
+        found = set(products)
+        for product, step in self.steps.items():
+            if found.intersection(step.parents):
+                found.add(product)
+        return found

@@ -1,0 +1,149 @@
+"""One call of snakemake, as the rules see it: marker paths, resources and commands."""
+
+import logging
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from snaketune.cluster.resources import slurm_resources
+from snaketune.command import log_to_stderr
+from snaketune.config.cluster import ClusterConfig
+from snaketune.config.loading import load_config
+from snaketune.errors import UserError
+from snaketune.files import write_text
+from snaketune.plan.graph import Graph
+from snaketune.plan.pipeline import build_pipeline
+from snaketune.plan.results import Results
+from snaketune.plan.schedule import Request, schedule
+from snaketune.store.plan import Plan
+from snaketune.store.survey import Survey
+
+log = logging.getLogger(__name__)
+
+_RUNS = Path(".snakemake/snaketune")
+# Snakemake parses the Snakefile again inside each Slurm job, which finds the plan through this.
+_PLAN_VARIABLE = "SNAKETUNE_PLAN"
+
+
+class Invocation:
+    def __init__(self, root: Path, plan: Plan, unscheduled: Graph | None) -> None:
+        self._root, self._plan, self._unscheduled = root, plan, unscheduled
+        self._cluster = ClusterConfig.model_validate(plan.config["cluster"])
+        self._folder = _RUNS / plan.run
+        self._plan_file = (self._folder / "plan.json").absolute()
+        self._is_up_to_date = False
+
+    @classmethod
+    def begin(cls, root: Path, given: Mapping[str, Any], files: Sequence[Path]) -> Self:
+        """In the main process: check the config, lock its sources and compute the keys."""
+        log_to_stderr()
+        sites = (folder / "slurm/site.yaml" for folder in (Path(), root))
+        with _stopping_on_mistakes():
+            site = next(filter(Path.exists, sites), None)
+            config = load_config(given, files, root / "config/demo.yaml", site)
+            pipeline = build_pipeline(config, root / "envs")
+        invocation = cls(root, pipeline.plan, pipeline.graph)
+        os.environ[_PLAN_VARIABLE] = str(invocation._plan_file)
+        return invocation
+
+    @classmethod
+    def join(cls, root: Path) -> Self:
+        """In a job."""
+        log_to_stderr()
+        with _stopping_on_mistakes():
+            return cls(root, Plan.read(Path(os.environ[_PLAN_VARIABLE])), None)
+
+    def schedule(self, request: Request, dry_run: bool) -> None:
+        """Decide what runs, and freeze that for the jobs. Later calls do nothing."""
+        graph, self._unscheduled = self._unscheduled, None
+        if graph is None:
+            return
+        with _stopping_on_mistakes():
+            survey = Survey(self._plan)
+            schedule(graph, self._plan, request, survey)
+            results = Results(self._plan, survey)
+            results.check_replaceable()
+            self._is_up_to_date = not self._plan.waits and results.is_current()
+            if not (dry_run or self._is_up_to_date):
+                self._plan.write(self._plan_file)
+
+    @property
+    def linked_marker(self) -> str:
+        return str(self._folder / "linked")
+
+    def results_marker(self) -> str:
+        # Snakemake always runs a rule with no input, so a finished run names a file that exists.
+        return str(self._root / "Snakefile") if self._is_up_to_date else self.linked_marker
+
+    def marker(self, kind: str, step: str = "{step}", part: int | str = "{part}") -> str:
+        return str(self._folder / kind / f"{step}.{part}")
+
+    def log_file(self, step: str = "{step}", part: int | str = "{part}") -> str:
+        return f"logs/{self._plan.run}/{step}.{part}.log"
+
+    def markers_before(self, step: str) -> list[str]:
+        return self._markers(self._plan.waits[step])
+
+    def last_markers(self) -> list[str]:
+        awaited = {name for names in self._plan.waits.values() for name in names}
+        return self._markers([name for name in self._plan.waits if name not in awaited])
+
+    def _markers(self, names: list[str]) -> list[str]:
+        steps = map(self._plan.step, names)
+        return [self.marker(s.kind, s.name, part) for s in steps for part in range(s.parts)]
+
+    def is_local(self, stage: str) -> bool:
+        return bool(self._cluster.stage(stage).local)
+
+    def resources(self, stage: str) -> dict[str, str | int]:
+        return slurm_resources(self._cluster, stage)
+
+    def command(
+        self,
+        script: str,
+        stage: str | None,
+        step: str | None,
+        part: str | None,
+        python: str,
+        threads: int,
+        submitted: bool,
+    ) -> str:
+        """The shell command for one job, after its stage's set-up lines."""
+        settings = self._cluster.stage(stage) if stage else None
+        words = [python, str(self._root / "scripts" / f"{script}.py")]
+        words += ["--plan", str(self._plan_file)]
+        if step and part:
+            # Snakemake clips `threads` to the login node's cores.
+            cores = settings.cpus if settings and submitted else threads
+            words += ["--step", step, "--part", part, "--cores", str(cores)]
+            words += ["--log", self.log_file(step, part)]
+        library = f'PYTHONPATH={shlex.quote(str(self._root))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+        # `module` and activation scripts read unset variables.
+        setup = ["set +u", *settings.setup] if settings and settings.setup else []
+        return "\n".join([*setup, f"{library} {shlex.join(words)}"])
+
+    def conda_environment(self, write: bool) -> str:
+        """envs/main.txt in the form that `--sdm conda` needs."""
+        path = (_RUNS / "main.yaml").absolute()
+        if write:
+            lines = (self._root / "envs/main.txt").read_text().splitlines()
+            pins = [line for line in lines if line and not line.startswith("#")]
+            packages = ["python=3.11", "pip", {"pip": pins}]
+            channels = ["conda-forge", "nodefaults"]
+            write_text(path, yaml.safe_dump({"channels": channels, "dependencies": packages}))
+        return str(path)
+
+
+@contextmanager
+def _stopping_on_mistakes() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        log.error("error: %s", error)
+        # Snakemake would wrap any exception, SystemExit too, in a traceback.
+        os._exit(1)

@@ -1,0 +1,95 @@
+"""Refuse a parallel layout that cannot work, before a job is queued for it."""
+
+import itertools
+import math
+from importlib.util import find_spec
+from typing import Any
+
+from snaketune.config.schema import Config
+from snaketune.config.training import Parallel
+from snaketune.errors import UserError
+from snaketune.models.families import FAMILIES
+
+
+def check_layout(config: Config, model: dict[str, Any]) -> None:
+    _check_engine(config, model)
+    cluster, asked = config.cluster, config.train.parallel
+    if cluster.device_for("train") == "gpu" and cluster.ranks > max(1, cluster.gpus_per_node):
+        raise UserError(
+            f"cluster.ranks_per_node is {cluster.ranks}, but each rank needs a GPU of its own and "
+            f"cluster.gpus_per_node is {cluster.gpus_per_node}. Leave ranks_per_node out."
+        )
+    world = cluster.nodes * cluster.ranks
+    if not (fault := _fault(asked, world, config.train.engine, model)):
+        return
+    divisors = [size for size in range(1, world + 1) if world % size == 0]
+    layouts = (
+        Parallel(shard=shard, experts=experts, pipeline=pipeline)
+        for shard, experts, pipeline in itertools.product(divisors, repeat=3)
+    )
+    nearest = min(
+        (layout for layout in layouts if not _fault(layout, world, config.train.engine, model)),
+        key=lambda layout: _distance(layout, asked),
+    )
+    message = (
+        f"train.parallel cannot work: {fault}. The nearest layout that can is "
+        f"{{shard: {nearest.shard}, experts: {nearest.experts}, pipeline: {nearest.pipeline}}}"
+    )
+    group = math.lcm(asked.shard, asked.experts * asked.pipeline, cluster.ranks)
+    if not _fault(asked, group, config.train.engine, model):
+        nodes = max(1, round(world / group)) * group // cluster.ranks
+        message += f"; or keep the layout and set cluster.nodes to {nodes}"
+    raise UserError(f"{message}.")
+
+
+def _fault(layout: Parallel, world: int, engine: str, model: dict[str, Any]) -> str | None:
+    family = FAMILIES.get(model.get("model_type", ""))
+    experts = family.expert_count(model) if family else 0
+    ranks = f"the {world} ranks (cluster.nodes × ranks on each node)"
+    if layout.pipeline > 1 and engine != "colossalai":
+        return "pipeline needs train.engine: colossalai"
+    if layout.shard > 1 and engine != "torch":
+        return "shard needs train.engine: torch"
+    if layout.experts > 1 and not experts:
+        return f"snaketune knows of no routed experts in a '{model.get('model_type')}' model"
+    if experts % layout.experts:
+        return f"the model's {experts} experts do not divide among {layout.experts} ranks"
+    if layout.pipeline > 1 and layout.pipeline > model["num_hidden_layers"]:
+        return f"{model['num_hidden_layers']} layers cannot fill {layout.pipeline} stages"
+    if world % (layout.pipeline * layout.experts):
+        return f"{ranks} are no multiple of pipeline × experts = {layout.pipeline * layout.experts}"
+    if world % layout.shard:
+        return f"{ranks} are no multiple of shard = {layout.shard}"
+    if layout.shard % layout.experts and layout.experts % layout.shard:
+        return "one of shard and experts must be a multiple of the other"
+    return None
+
+
+def _distance(layout: Parallel, asked: Parallel) -> tuple[float, int]:
+    pairs = [
+        (getattr(layout, key), getattr(asked, key)) for key in ("shard", "experts", "pipeline")
+    ]
+    # On a tie, the layout that divides the weights further is the one more likely to fit.
+    ratios = sum(abs(math.log(size / wanted)) for size, wanted in pairs)
+    return round(ratios, 9), -math.prod(size for size, _ in pairs)
+
+
+def _check_engine(config: Config, model: dict[str, Any]) -> None:
+    train = config.train
+    for tracker in train.log_to:
+        if not find_spec(tracker):
+            raise UserError(f"train.log_to: {tracker} is not installed. Run `make trackers`.")
+    if train.engine == "torch":
+        if train.parallel.zero:
+            raise UserError("train.parallel.zero needs train.engine: colossalai. Leave it out.")
+        return
+    known = [name for name, family in FAMILIES.items() if family.in_colossalai]
+    if model.get("model_type") not in known:
+        raise UserError(
+            f"train.engine: colossalai trains {', '.join(known)} models, and this one is "
+            f"'{model.get('model_type')}'. Use train.engine: torch."
+        )
+    if train.offload_parameters:
+        raise UserError("train.offload_parameters needs train.engine: torch. Leave it out.")
+    if train.parallel.zero and config.resolved_precision != "bf16":
+        raise UserError("train.parallel.zero needs `precision: bf16`. Set that, or leave it out.")

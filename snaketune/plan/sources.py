@@ -1,0 +1,120 @@
+"""Turn the config's sources into inputs: a download step, or a user's own files."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snaketune.builtin import catalogue
+from snaketune.builtin.word_problems import SPLITS
+from snaketune.config.data import DataSource
+from snaketune.config.schema import ModelConfig
+from snaketune.errors import UserError, did_you_mean
+from snaketune.plan.graph import Graph
+from snaketune.sources import lock, model_files
+from snaketune.store.local import describe_local, visible_files
+from snaketune.store.step import Input, Made, Step
+from snaketune.weights.formats import is_fp8
+
+DOWNLOAD_VERSION = 1
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|gz|txt|safetensors)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Model:
+    weights: Input
+    tokenizer: Input
+    """Apart from the weights, so that data is checked while they are still arriving."""
+    config: dict[str, Any]
+    is_fp8: bool
+    commit: str | None = None
+
+
+class Sources:
+    def __init__(self, graph: Graph, store: Path) -> None:
+        self._graph, self._store = graph, store
+        self.data_commits: dict[tuple[str, str | None], str] = {}
+        """By source and revision."""
+
+    def model(self, model: ModelConfig) -> Model:
+        key = "model.source"
+        if name := catalogue.named(model.source, catalogue.MODELS, key):
+            made = self._builtin("model", name, None, catalogue.MODELS[name])
+            return Model(made, made, catalogue.model_config(), is_fp8=True)
+        allowed = list if model.trust_remote_code else model_files.without_code
+        if folder := local_path(model.source, key):
+            if not folder.is_dir():
+                raise UserError(f"{key}: {folder} is a file. Name the model's folder.")
+            names, where = visible_files(folder), str(folder)
+            config = model_files.read_config(names, _reader(folder), where)
+            fp8 = is_fp8(config, names, where)
+            needed = allowed(model_files.model_files(names, _reader(folder), where))
+            weights = describe_local(folder, self._store, needed)
+            tokenizer = describe_local(folder, self._store, model_files.tokenizer_files(needed))
+            return Model(weights, tokenizer, config, fp8)
+        entry = lock.locked_model(model.source, model.revision)
+        needed = allowed(entry["files"])
+        return Model(
+            weights=self._download("model", entry, needed),
+            tokenizer=self._download("tokenizer", entry, model_files.tokenizer_files(needed)),
+            config=entry["model_config"],
+            is_fp8=entry["fp8"],
+            commit=entry["commit"],
+        )
+
+    def data(self, key: str, data: DataSource, default_split: str) -> Input:
+        """The input for the source that stands under `key` in the config."""
+        split, label = data.split or default_split, key.rpartition(".")[2]
+        if name := catalogue.named(data.source, catalogue.DATA, key):
+            if split not in SPLITS:
+                raise UserError(
+                    f"{key}: there is no split '{split}'. {did_you_mean(split, SPLITS)}"
+                )
+            return self._builtin(label, name, split, catalogue.DATA[name])
+        if path := local_path(data.source, key):
+            if data.config or data.split or data.revision:
+                raise UserError(
+                    f"{key}: `config`, `split` and `revision` choose within a Hub data set, but "
+                    f"{path} is a local path. Name the very file or folder to read instead."
+                )
+            return describe_local(path, self._store)
+        entry = lock.locked_dataset(data.source, data.revision, data.config, split)
+        self.data_commits[data.source, data.revision] = entry["commit"]
+        return self._download(label, entry, list(entry["files"]))
+
+    def _download(self, label: str, entry: lock.Entry, names: list[str]) -> Made:
+        # Keyed by content, so that a commit which only edits the README changes nothing.
+        settings = {"files": {name: entry["files"][name] for name in names}}
+        repo = {"id": entry["id"], "type": entry["type"], "revision": entry["commit"]}
+        return self._add(label, settings, {"repo": repo})
+
+    def _builtin(self, label: str, name: str, split: str | None, version: int) -> Made:
+        return self._add(label, {"builtin": name, "split": split, "version": version}, {})
+
+    def _add(self, label: str, settings: dict[str, Any], options: dict[str, Any]) -> Made:
+        name = self._graph.name("download", label)
+        step = Step(name, "download", DOWNLOAD_VERSION, settings, {}, options)
+        return self._graph.add("download", step).output()
+
+
+def local_path(source: str, key: str) -> Path | None:
+    """The path that `source` names, or None if it is meant as a Hub id."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111, since Path raises for an unknown user
+    if path.exists():
+        return path
+    if _HUB_ID.fullmatch(source) and not _FILE_ENDING.search(source):
+        return None
+    hint = "Paths are relative to the folder that snakemake runs in."
+    if address := re.match(r"https?://huggingface\.co/(?:datasets/)?([^/]+/[^/?#]+)", source):
+        hint = f"For the Hub, write the id alone: {address[1]}"
+    elif path.parent.is_dir():
+        offer = did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))
+        hint = offer if offer.startswith("Did") else hint
+    raise UserError(f"{key}: {json.dumps(source, ensure_ascii=False)} does not exist. {hint}")
+
+
+def _reader(folder: Path) -> model_files.ReadFile:
+    return lambda name: (folder / name).read_bytes()

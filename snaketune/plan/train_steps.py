@@ -1,0 +1,121 @@
+"""The training step, with the adapter that it starts from and the environment that it needs."""
+
+import math
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from snaketune.config.schema import Config
+from snaketune.config.training import LoraConfig
+from snaketune.errors import UserError
+from snaketune.files import read_json
+from snaketune.plan.graph import Graph
+from snaketune.store.local import describe_local
+from snaketune.store.step import Input, Made, Step
+
+TRAIN_VERSION = 1
+ENVIRONMENT_VERSION = 1
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+_NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
+
+
+def add_train(
+    graph: Graph, config: Config, store: Path, envs: Path, model: Input, prepare: Step
+) -> Step:
+    inputs = {
+        "model": model,
+        "train": prepare.output("train"),
+        "validation": prepare.output("validation"),
+    }
+    if config.lora.start_from:
+        inputs["start"] = describe_local(start_folder(config), store, _ADAPTER_FILES)
+    tools = {}
+    if config.train.engine == "colossalai":
+        tools["packages"] = _add_environment(graph, envs / "colossalai.txt")
+    step = Step(
+        "train",
+        "train",
+        TRAIN_VERSION,
+        settings_for(config),
+        inputs,
+        options_for(config),
+        tools,
+        repeatable=False,
+    )
+    graph.link("adapter", step, "adapter")
+    return graph.add("train", step)
+
+
+def settings_for(config: Config) -> dict[str, Any]:
+    return config.train.settings() | {
+        "lora": resolve_lora(config).settings(),
+        "seed": config.seed,
+        "precision": config.resolved_precision,
+        "trust_remote_code": config.model.trust_remote_code,
+    }
+
+
+def options_for(config: Config) -> dict[str, Any]:
+    cluster = config.cluster
+    return config.train.options() | {
+        "name": config.name,
+        "base_model": config.model.source,
+        "device": cluster.device_for("train"),
+        "nodes": cluster.nodes,
+        "ranks_per_node": cluster.ranks,
+    }
+
+
+def resolve_lora(config: Config) -> LoraConfig:
+    """The `lora` section, with what a starting adapter supplies."""
+    lora = config.lora
+    if not lora.start_from:
+        return lora.model_copy(update={"alpha": lora.settings()["alpha"]})
+    file = start_folder(config) / _ADAPTER_FILES[0]
+    theirs = read_json(file)
+    if not isinstance(theirs, dict) or theirs.get("peft_type") != "LORA":
+        raise UserError(f"lora.start_from: {file} does not describe a LoRA adapter.")
+    if used := [name for name in _NOT_PLAIN_LORA if theirs.get(name)]:
+        raise UserError(
+            f"lora.start_from: {file} sets {', '.join(used)}, and training goes on only from plain "
+            "LoRA. Merge it into its base with scripts/merge.py, and tune that model instead."
+        )
+    rank, targets = theirs.get("r", 8), theirs.get("target_modules") or lora.targets
+    # rsLoRA divides by the rank's root, which is plain LoRA with another alpha.
+    alpha = theirs.get("lora_alpha", 8) * (math.sqrt(rank) if theirs.get("use_rslora") else 1)
+    supplied = {
+        "rank": rank,
+        "alpha": float(alpha),
+        "targets": [targets] if isinstance(targets, str) else sorted(set(targets)),
+    }
+    for name in sorted(lora.model_fields_set & supplied.keys()):
+        if getattr(lora, name) and lora.settings()[name] != supplied[name]:
+            raise UserError(
+                f"lora.{name} is {getattr(lora, name)}, but the adapter in lora.start_from has "
+                f"{supplied[name]}. Leave lora.{name} out."
+            )
+    return lora.model_copy(update=supplied)
+
+
+def start_folder(config: Config) -> Path:
+    typed = Path(config.lora.start_from or "").expanduser()
+    if typed.parent.resolve() == (Path("results") / config.name).resolve():
+        raise UserError(
+            f"lora.start_from: {typed} is this run's own result, so each run would train once "
+            "more. Give the new run another `name`."
+        )
+    for name in _ADAPTER_FILES:
+        if not (typed / name).is_file():
+            raise UserError(f"lora.start_from: {typed / name} does not exist. Name a PEFT adapter.")
+    # Resolved now, since a link in results/ can move while this run queues.
+    return typed.resolve()
+
+
+def _add_environment(graph: Graph, pins: Path) -> Made:
+    lines = (line.partition("#")[0].strip() for line in pins.read_text().splitlines())
+    settings = {
+        "packages": sorted(filter(None, lines)),
+        "python": f"{sysconfig.get_python_version()} {sysconfig.get_platform()}",
+    }
+    step = Step(f"environment.{pins.stem}", "environment", ENVIRONMENT_VERSION, settings, {})
+    return graph.add("download", step).output()

@@ -1,0 +1,119 @@
+"""Which of a Hub data set's files hold one configuration's split."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import yaml
+
+from snaketune.errors import UserError, did_you_mean
+from snaketune.sources.model_files import ReadFile, is_inside
+
+# Best first. A repository that offers a split in two formats must not count it twice.
+_FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_NOT_DATA = {"dataset_infos.json", "dataset_info.json", "dataset_dict.json", "state.json"}
+# The words that the Hub itself takes for a split, in a file's or a folder's name.
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+
+
+def dataset_files(
+    names: Collection[str], read: ReadFile, where: str, config: str | None, split: str
+) -> list[str]:
+    data = sorted(name for name in names if _format(name))
+    declared = _declared_configs(read("README.md")) if "README.md" in names else []
+    if declared:
+        splits = _declared_splits(_choose(declared, config, where), data)
+    elif config and config != "default":
+        splits = _splits_by_name([name for name in data if name.startswith(f"{config}/")])
+    else:
+        splits = _splits_by_name(data)
+    splits = {name: files for name, files in splits.items() if files}
+    if not splits:
+        part = f" for configuration '{config}'" if config else ""
+        raise UserError(f"{where} has no {', '.join(_FORMATS)} files{part}.")
+    if split not in splits:
+        raise UserError(
+            f"{where} has no split '{split}'. Write {{source: ..., split: NAME}}. "
+            + did_you_mean(split, splits)
+        )
+    best = min(map(_format, splits[split]), key=_FORMATS.index)
+    return [name for name in splits[split] if _format(name) == best]
+
+
+def _format(name: str) -> str:
+    if name.rpartition("/")[2] in _NOT_DATA or name.startswith(".") or not is_inside(name):
+        return ""
+    return next((f for f in _FORMATS if name.lower().removesuffix(".gz").endswith(f)), "")
+
+
+def _declared_configs(card: bytes) -> list[dict[str, Any]]:
+    front = re.match(r"\s*---\s*\n(.*?)\n---", card.decode("utf-8-sig", "replace"), re.DOTALL)
+    try:
+        # As text, so that a configuration named 2024 can be asked for.
+        fields = yaml.load(front[1], yaml.BaseLoader) if front else None
+    except yaml.YAMLError:
+        return []
+    configs = fields.get("configs") if isinstance(fields, dict) else None
+    return [entry for entry in configs or [] if isinstance(entry, dict) and "config_name" in entry]
+
+
+def _choose(declared: list[dict[str, Any]], config: str | None, where: str) -> dict[str, Any]:
+    by_name = {entry["config_name"]: entry for entry in declared}
+    if config is None:
+        marked = [entry for entry in declared if entry.get("default", "").lower() == "true"]
+        if chosen := marked or (declared if len(declared) == 1 else []):
+            return chosen[0]
+        if "default" not in by_name:
+            raise UserError(
+                f"{where} has several configurations: {', '.join(by_name)}. "
+                "Write {source: ..., config: NAME}."
+            )
+    elif config not in by_name:
+        raise UserError(f"{where} has no configuration '{config}'. {did_you_mean(config, by_name)}")
+    return by_name[config or "default"]
+
+
+def _declared_splits(entry: dict[str, Any], data: list[str]) -> dict[str, list[str]]:
+    folder = f"{entry['data_dir'].strip('/')}/" if entry.get("data_dir") else ""
+    declared = entry.get("data_files")
+    if not declared:
+        return _splits_by_name([name for name in data if name.startswith(folder)])
+    if isinstance(declared, dict):
+        patterns = declared
+    elif isinstance(declared, list) and isinstance(declared[0], dict):
+        patterns = {item["split"]: item["path"] for item in declared}
+    else:
+        patterns = {"train": declared}
+    return {split: _matching(globs, folder, data) for split, globs in patterns.items()}
+
+
+def _matching(globs: str | list[str], folder: str, data: list[str]) -> list[str]:
+    # Unlike fnmatch's, the Hub's `*` stops at a slash.
+    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    patterns = []
+    for glob in [globs] if isinstance(globs, str) else globs:
+        pieces = re.split(r"(\*\*/|\*\*|\*|\?|\[[^\]]+\])", folder + glob.removeprefix("./"))
+        patterns.append(
+            "".join(
+                wildcards.get(piece, piece) if index % 2 else re.escape(piece)
+                for index, piece in enumerate(pieces)
+            )
+        )
+    return [name for name in data if re.fullmatch("|".join(patterns), name)]
+
+
+def _splits_by_name(data: list[str]) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for name in data:
+        if sharded := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", name):
+            splits.setdefault(sharded[1], []).append(name)
+    if splits:
+        return splits
+    for split, words in _SPLIT_WORDS.items():
+        pattern = rf"(^|[-._ 0-9/])({'|'.join(words)})[-._ 0-9/]"
+        splits[split] = [name for name in data if re.search(pattern, name)]
+    return splits if any(splits.values()) else {"train": data}

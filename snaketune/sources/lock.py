@@ -1,0 +1,79 @@
+"""The lock file: Hub revisions, resolved once, so that later runs need no network."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.files import read_json, write_json
+from snaketune.sources.dataset_files import dataset_files
+from snaketune.sources.model_files import ReadFile, model_files, read_config
+from snaketune.store.locks import Lock
+from snaketune.weights.formats import is_fp8
+
+LOCK_FILE = Path("snaketune.lock")
+FORMAT = 1
+
+Entry = dict[str, Any]
+"""What was asked (`type`, `id`, `revision`, ...) and what it meant (`commit`, `files`, ...)."""
+Select = Callable[[Collection[str], ReadFile, str], tuple[list[str], Entry]]
+
+
+def locked_model(repo_id: str, revision: str | None) -> Entry:
+    def select(names: Collection[str], read: ReadFile, where: str) -> tuple[list[str], Entry]:
+        config = read_config(names, read, where)
+        fp8 = is_fp8(config, names, where)
+        return model_files(names, read, where), {"fp8": fp8, "model_config": config}
+
+    return _locked({"type": "model", "id": repo_id}, revision or "main", select)
+
+
+def locked_dataset(repo_id: str, revision: str | None, config: str | None, split: str) -> Entry:
+    def select(names: Collection[str], read: ReadFile, where: str) -> tuple[list[str], Entry]:
+        return dataset_files(names, read, where, config, split), {}
+
+    request = {"type": "dataset", "id": repo_id, "config": config, "split": split}
+    return _locked(request, revision or "main", select)
+
+
+def _locked(request: Entry, revision: str, select: Select) -> Entry:
+    same_repo = [
+        entry
+        for entry in _read()
+        if (entry["type"], entry["id"]) == (request["type"], request["id"])
+        and revision in (entry["revision"], entry["commit"])
+    ]
+    for entry in same_repo:
+        if request.items() <= entry.items():
+            return entry
+
+    # Imported late: it takes longer than the rest of a run that has nothing to do.
+    from snaketune.sources import hub
+
+    # Two splits of one data set must come from one commit.
+    wanted = same_repo[0]["commit"] if same_repo else revision
+    repo, listing = hub.resolve(hub.Repo(request["id"], request["type"], wanted))
+    names, details = select(listing, lambda name: hub.read_file(repo, name), str(repo))
+    files = {name: listing[name] for name in names}
+    entry = request | {"revision": revision, "commit": repo.revision, "files": files} | details
+    with Lock(Path(".snakemake") / "snaketune.lock.lock"):
+        write_json(LOCK_FILE, {"format": FORMAT, "sources": [*_read(), entry]})
+    return entry
+
+
+def _read() -> list[Entry]:
+    if not LOCK_FILE.exists():
+        return []
+    mend = "Restore it, or delete it to resolve each revision again."
+    try:
+        lock = read_json(LOCK_FILE)
+        if lock["format"] > FORMAT:
+            raise UserError(f"{LOCK_FILE} was written by a newer snaketune.")
+        entries = lock["sources"]
+        if all({"type", "id", "revision", "commit", "files"} <= set(entry) for entry in entries):
+            return list(entries)
+    except UserError as error:
+        raise UserError(f"{error} {mend}") from None
+    except (KeyError, TypeError):
+        pass
+    raise UserError(f"{LOCK_FILE} is not a lock file of snaketune's. {mend}")

@@ -1,0 +1,78 @@
+"""Which of a repository's files a model needs."""
+
+import json
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import Any
+
+from snaketune.errors import UserError
+
+_INDEX = "model.safetensors.index.json"
+_TOKENIZER_PATTERNS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+)
+
+ReadFile = Callable[[str], bytes]
+
+
+def tokenizer_files(names: Collection[str]) -> list[str]:
+    """The small files that are enough to prepare data, the model's own code among them."""
+    top_level = (name for name in names if "/" not in name)
+    return sorted(n for n in top_level if any(fnmatchcase(n, p) for p in _TOKENIZER_PATTERNS))
+
+
+def model_files(names: Collection[str], read: ReadFile, where: str) -> list[str]:
+    """The tokenizer's files and one set of weights: repositories often hold several."""
+    if _INDEX in names:
+        shards = set(read_object(_INDEX, read, where).get("weight_map", {}).values())
+        for shard in sorted(shards):
+            if shard not in names or not is_inside(shard):
+                raise UserError(f"{where} lacks {shard}, which its {_INDEX} names.")
+        weights = {_INDEX, *shards}
+    elif "model.safetensors" in names:
+        weights = {"model.safetensors"}
+    else:
+        weights = {name for name in names if name.endswith(".safetensors") and "/" not in name}
+    return sorted({*weights, *tokenizer_files(names), *({"hf_quant_config.json"} & set(names))})
+
+
+def without_code(names: Collection[str]) -> list[str]:
+    return [name for name in names if not name.endswith(".py")]
+
+
+def read_config(names: Collection[str], read: ReadFile, where: str) -> dict[str, Any]:
+    if "config.json" not in names:
+        hint = "Name the folder that holds it."
+        if "adapter_config.json" in names:
+            hint = "It is an adapter: name its base model here, and it in lora.start_from."
+        raise UserError(f"{where} has no config.json, so it is no transformers model. {hint}")
+    return read_object("config.json", read, where)
+
+
+def read_object(name: str, read: ReadFile, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(read(name))
+    except ValueError as error:
+        raise UserError(f"{name} of {where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{name} of {where} should hold a JSON object.")
+    return value
+
+
+def is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts

@@ -1,0 +1,145 @@
+"""Run one part of a planned step: lock, check again, work, seal."""
+
+import argparse
+import logging
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from snaketune.errors import UserError
+from snaketune.files import replace_link
+from snaketune.job import Finish, Job, Work
+from snaketune.store.local import check_unchanged
+from snaketune.store.locks import Lock
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product, digest
+from snaketune.store.step import Local, Step
+
+log = logging.getLogger(__name__)
+
+
+def run_step(arguments: list[str], work: Work, finish: Finish | None) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--plan", type=Path, required=True)
+    parser.add_argument("--step", required=True)
+    parser.add_argument("--part", type=int, default=0)
+    parser.add_argument("--cores", type=int, default=1)
+    parser.add_argument("--log", type=Path)
+    args = parser.parse_args(arguments)
+    plan = Plan.read(args.plan)
+    if args.log:
+        _log_to(args.log)
+    _Run(plan, plan.step(args.step), args.part).run(work, finish, args.cores, args.log)
+
+
+class _Run:
+    """Locks are taken in one order: the inputs, the part, the gate, the product, the seal."""
+
+    def __init__(self, plan: Plan, step: Step, part: int) -> None:
+        self.plan, self.step, self.part = plan, step, part
+        self.product = Product(plan.store, step.product)
+
+    def run(self, work: Work, finish: Finish | None, cores: int, log_link: Path | None) -> None:
+        with ExitStack() as held:
+            # Held while we read them, so that no redo elsewhere takes an input away.
+            for parent in sorted(set(self.step.needs)):
+                held.enter_context(self._lock("use", shared=True, product=parent))
+            paths, digests = self._inputs()
+            held.enter_context(self._lock(f"part-{self.part}"))
+            with self._lock("gate"):
+                in_use = held.enter_context(self._lock("use", shared=True))
+                if not self._open(digests, in_use):
+                    log.info("%s is already in the store", self.step.name)
+                    return
+            # The lasting log lives with the product: Snakemake wipes its own on every retry.
+            lasting_log = self.product.folder / "logs" / f"part-{self.part}.log"
+            _log_to(lasting_log)
+            if log_link:
+                replace_link(log_link, lasting_log)
+            self._check_local_inputs()
+            job = Job(
+                paths,
+                self.step.settings,
+                self.step.options,
+                self.product.output,
+                self.product.state,
+                cores,
+                self.part,
+                self.step.parts,
+            )
+            work(job)
+            # An edit while we read would store its result under the old content's key.
+            self._check_local_inputs(tainted=True)
+            with self._lock("seal"):
+                if self._is_last_part() and not self.product.manifest():
+                    self.product.seal(self.step, digests, (finish and finish(job)) or {})
+                    shutil.rmtree(self.product.folder / "parts")
+
+    def _lock(self, role: str, shared: bool = False, product: str = "") -> Lock:
+        return Lock(self.plan.store / ".locks" / f"{product or self.product.name}.{role}", shared)
+
+    def _inputs(self) -> tuple[dict[str, Path], dict[str, str]]:
+        paths, digests = {}, {}
+        for name, source in (self.step.inputs | self.step.tools).items():
+            if isinstance(source, Local):
+                paths[name], digests[name] = Path(source.path), source.digest
+                continue
+            parent = Product(self.plan.store, source.product)
+            if not (manifest := parent.manifest()):
+                raise UserError(
+                    f"{self.step.name} needs {parent.folder}, which is missing or damaged. "
+                    "Run the same command again to rebuild it."
+                )
+            paths[name] = parent.output / source.folder
+            digests[name] = digest(manifest, source.folder)
+        return paths, {name: digests[name] for name in self.step.inputs}
+
+    def _check_local_inputs(self, tainted: bool = False) -> None:
+        try:
+            for source in self.step.inputs.values():
+                if isinstance(source, Local):
+                    check_unchanged(source, self.plan.store)
+        except UserError:
+            if tainted:
+                # Without a stamp, the next attempt sets the folder aside instead of resuming.
+                self.product.stamp_path.unlink(missing_ok=True)
+            raise
+
+    def _open(self, digests: dict[str, str], in_use: Lock) -> bool:
+        """Make the folder ready for work. False if there is none to do."""
+        product = self.product
+
+        def is_ours() -> bool:
+            stamp = product.stamp() or {}
+            if product.name in self.plan.redo and stamp.get("run") != self.plan.run:
+                return False
+            return (product.manifest() or stamp).get("inputs") == digests
+
+        if is_ours() and product.manifest():
+            return False
+        same_parts = (product.stamp() or {}).get("parts") == self.step.parts
+        if not (is_ours() and same_parts) or product.manifest_path.exists():
+            in_use.take(shared=False)
+            if is_ours() and product.manifest():
+                return False
+            if product.folder.exists() and not is_ours():
+                log.info("Set the earlier %s aside as %s", self.step.name, product.set_aside())
+            product.manifest_path.unlink(missing_ok=True)
+            product.write_stamp(digests, self.plan.run, self.step.parts)
+            in_use.take(shared=True)
+        product.output.mkdir(exist_ok=True)
+        product.state.mkdir(exist_ok=True)
+        return True
+
+    def _is_last_part(self) -> bool:
+        finished = self.product.folder / "parts" / self.plan.run
+        finished.mkdir(parents=True, exist_ok=True)
+        (finished / str(self.part)).touch()
+        return len(list(finished.iterdir())) == self.step.parts
+
+
+def _log_to(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger("snaketune").addHandler(handler)

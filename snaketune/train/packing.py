@@ -1,0 +1,85 @@
+"""Divide a step's samples among ranks, and pack each rank's share into forward passes."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from snaketune.data.samples import Samples
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Samples laid end to end in one row, without padding."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    """They restart at 0 with each sample."""
+    lengths: tuple[int, ...]
+    predictors: torch.Tensor
+    """The places whose next token carries loss."""
+    targets: torch.Tensor
+
+
+def pack(
+    samples: Samples,
+    chosen: Sequence[int],
+    device: torch.device,
+    tokens_per_pass: int,
+    rank: int = 0,
+    ranks: int = 1,
+    least_passes: int = 1,
+) -> list[Pass]:
+    """One rank's passes. Every rank gets as many, since each pass holds collectives."""
+    lengths = {index: int(samples.lengths[index]) for index in chosen}
+    shares = [_fill(share, lengths, tokens_per_pass) for share in _balance(lengths, ranks)]
+    count = max(least_passes, *map(len, shares))
+    groups = shares[rank] + [[]] * (count - len(shares[rank]))
+    return [_join(samples, group, device) for group in groups]
+
+
+def default_tokens_per_pass(device: torch.device) -> int:
+    return 512 if device.type == "cpu" else 4096
+
+
+def _balance(lengths: dict[int, int], ranks: int) -> list[list[int]]:
+    """Longest first, each to the rank that has the fewest tokens so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for index in sorted(lengths, key=lambda index: -lengths[index]):
+        load, rank = loads[0]
+        shares[rank].append(index)
+        heapq.heapreplace(loads, (load + lengths[index], rank))
+    return shares
+
+
+def _fill(share: list[int], lengths: dict[int, int], capacity: int) -> list[list[int]]:
+    """Each sample goes into the first pass with room. One longer than a pass goes alone."""
+    groups: list[list[int]] = []
+    room: list[int] = []
+    for index in share:
+        place = next((at for at, free in enumerate(room) if free >= lengths[index]), len(room))
+        if place == len(room):
+            groups.append([])
+            room.append(capacity)
+        groups[place].append(index)
+        room[place] -= lengths[index]
+    return groups
+
+
+def _join(samples: Samples, group: list[int], device: torch.device) -> Pass:
+    # An idle rank runs two tokens that carry no loss.
+    rows = [samples[index] for index in group] or [(np.zeros(2, np.int64), np.zeros(2, np.bool_))]
+    tokens = np.concatenate([tokens for tokens, _ in rows])
+    # A sample's first token is never trained, so no prediction crosses into the next sample.
+    trained = np.flatnonzero(np.concatenate([trained for _, trained in rows]))
+    lengths = tuple(len(tokens) for tokens, _ in rows)
+    return Pass(
+        tokens=torch.from_numpy(tokens)[None].to(device),
+        positions=torch.cat([torch.arange(length) for length in lengths])[None].to(device),
+        lengths=lengths,
+        predictors=torch.from_numpy(trained - 1).to(device),
+        targets=torch.from_numpy(tokens[trained]).to(device),
+    )

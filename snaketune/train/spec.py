@@ -1,0 +1,80 @@
+"""All that a rank is told about its run. The config's schema explains the fields."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from snaketune.job import Job
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    shard: int
+    experts: int
+    pipeline: int
+    zero: int
+
+
+@dataclass(frozen=True)
+class Spec:
+    model: Path
+    train: Path
+    validation: Path
+    output: Path
+    state: Path
+
+    engine: str
+    precision: str
+    trust_remote_code: bool
+    seed: int
+    lora: Lora
+    lr: float
+    final_lr_fraction: float
+    warmup_steps: int | None
+    betas: list[float]
+    weight_decay: float
+    max_grad_norm: float
+    epochs: float | None
+    max_steps: int | None
+    samples_per_step: int
+
+    name: str
+    base_model: str
+    device: str
+    nodes: int
+    ranks_per_node: int
+    cores: int
+    parallel: Layout
+    tokens_per_pass: int | None
+    activation_checkpointing: bool
+    offload_activations: bool
+    offload_parameters: bool
+    collective_timeout_seconds: int
+    log_to: list[str]
+    profile_steps: int
+    validate_every_steps: int | None
+    checkpoint_every_steps: int
+    keep_checkpoints: int
+
+    start: Path | None = None
+    """An adapter to go on from."""
+    packages: Path | None = None
+    """A folder of packages that the engine needs first on its path."""
+
+    @property
+    def logs(self) -> Path:
+        return self.state / "logs"
+
+    @classmethod
+    def from_job(cls, job: Job) -> Self:
+        fields: dict[str, Any] = {**job.inputs, **job.settings, **job.options}
+        nested = {"lora": Lora(**fields["lora"]), "parallel": Layout(**fields["parallel"])}
+        return cls(**fields | nested, output=job.output, state=job.state, cores=job.cores)

@@ -1,0 +1,85 @@
+"""The `torch` engine: data parallel, FSDP2 and expert parallel, in any combination.
+
+Ranks are neighbours within a shard group and within an expert group, so both stay inside a node
+when they fit one. FSDP shards only the frozen weights. The adapter is small, so each rank keeps
+whole what it uses, and its gradients are summed once a step.
+"""
+
+import math
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from snaketune.train.adapter import factors
+from snaketune.train.building import build_network, place_weights
+from snaketune.train.engine import Engine, new_optimiser, size_of, world
+from snaketune.train.experts import Experts
+from snaketune.train.packing import Pass
+from snaketune.train.spec import Spec
+from snaketune.weights.checkpoint import Checkpoint
+
+
+class TorchEngine(Engine):
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.device = device
+        self.data_group = self.replica_group = world()
+        expert_group = None
+        if spec.parallel.experts > 1:
+            mesh = self._mesh(spec.parallel.experts)
+            self.replica_group, expert_group = mesh.get_group("outer"), mesh.get_group("inner")
+
+        checkpoint = Checkpoint(spec.model)
+        self.network, self.layers = build_network(spec, checkpoint, expert_group)
+        if spec.parallel.shard > 1 or spec.offload_parameters:
+            self._shard(spec)
+        place_weights(self.network, checkpoint, device, spec.offload_parameters)
+        self.can_pack = self.network.can_pack
+        self.factors = list(factors(self.network.named))
+        self.optimiser = new_optimiser(self.factors, spec)
+
+    def backward(self, passes: list[Pass], trained_tokens: int) -> torch.Tensor:
+        self.network.train()
+        summed = torch.zeros((), dtype=torch.float64, device=self.device)
+        for batch in passes:
+            loss = self.network(batch)
+            (loss / trained_tokens).backward()
+            summed += loss.detach()
+        for factor in self.factors:
+            # A layer that no token reached, in a model that skips idle experts.
+            if factor.parameter.grad is None:
+                factor.parameter.grad = torch.zeros_like(factor.parameter)
+        self.sum_gradients()
+        return summed
+
+    @torch.no_grad()
+    def evaluate(self, passes: list[Pass]) -> torch.Tensor:
+        self.network.eval()
+        return torch.stack([self.network(batch) for batch in passes]).double().sum()
+
+    def _mesh(self, *sizes: int) -> DeviceMesh:
+        """All ranks as (outer, inner) or (outer, middle, inner), given all sizes but the first."""
+        names = ("outer", "middle", "inner") if len(sizes) == 2 else ("outer", "inner")
+        outer = size_of(world()) // math.prod(sizes)
+        return init_device_mesh(self.device.type, (outer, *sizes), mesh_dim_names=names)
+
+    def _shard(self, spec: Spec) -> None:
+        shard, experts = spec.parallel.shard, spec.parallel.experts
+        policy = OffloadPolicy()
+        if spec.offload_parameters:
+            policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        adapter = {parameter for parameter in self.network.parameters() if parameter.requires_grad}
+
+        def shard_over(module: nn.Module, mesh: DeviceMesh) -> None:
+            fully_shard(module, mesh=mesh, offload_policy=policy, ignored_params=adapter)
+
+        if experts > 1:
+            # Each rank's experts are sharded among the ranks of its group that hold the same ones.
+            holders = self._mesh(max(1, shard // experts), experts)["middle"]
+            for module in list(self.network.modules()):
+                if isinstance(module, Experts):
+                    shard_over(module, holders)
+        group = self._mesh(shard)["inner"]
+        for module in [*self.network.blocks, self.network]:
+            shard_over(module, group)

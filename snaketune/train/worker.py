@@ -1,0 +1,82 @@
+"""python -m snaketune.train.worker JOB_FILE
+
+What torchrun starts for each rank. It keeps a log of its own, and records why it failed.
+"""
+
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from snaketune.cluster.failures import Failure
+from snaketune.cluster.processes import die_with_parent
+from snaketune.command import log_to_stderr
+from snaketune.errors import UserError
+from snaketune.job import Job
+from snaketune.train.spec import Spec
+
+log = logging.getLogger("snaketune")
+
+
+def main() -> None:
+    die_with_parent()
+    spec, rank = Spec.from_job(Job.read(Path(sys.argv[1]))), int(os.environ["RANK"])
+    _keep_own_log(spec.logs / f"rank-{rank}.log", also_console=rank == 0)
+    _turn_on_flight_recorder(spec.logs)
+    try:
+        from snaketune.train.rank import train
+
+        train(spec, alone=False)
+    except Exception as error:
+        details = str(error) if isinstance(error, UserError) else traceback.format_exc()
+        Failure.now(rank, details, _is_about_another_rank(error)).write(spec.logs)
+        log.debug("error: %s", details)
+        _dump_flight_recorder(spec.logs / f"flight-recorder-{rank}")
+        # An orderly exit would wait on collectives that will never finish.
+        os._exit(1)
+
+
+def _keep_own_log(path: Path, also_console: bool) -> None:
+    console = os.fdopen(os.dup(2), "w", buffering=1)
+    file = path.open("a", buffering=1, encoding="utf-8")
+    # By descriptor, to catch what NCCL and other native code print.
+    os.dup2(file.fileno(), 1)
+    os.dup2(file.fileno(), 2)
+    if also_console:
+        sys.stderr = console
+        log_to_stderr()
+    handler = logging.StreamHandler(file)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    faulthandler.enable(file)
+    # When one rank fails, torchrun ends the rest. A hung one then shows where it stood.
+    faulthandler.register(signal.SIGTERM, file, chain=True)
+
+
+def _turn_on_flight_recorder(folder: Path) -> None:
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")
+    os.environ.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(folder / "flight-recorder-"))
+
+
+def _dump_flight_recorder(path: Path) -> None:
+    """NCCL's watchdog does this on a timeout. For gloo and for other errors, we must."""
+    import torch
+
+    native = torch._C._distributed_c10d
+    uses_nccl = torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl"
+    path.write_bytes(getattr(native, "_dump_nccl_trace" if uses_nccl else "_dump_fr_trace")())
+
+
+def _is_about_another_rank(error: Exception) -> bool:
+    signs = ("Timed out", "Connection closed", "Connection reset", "remote process exited")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+if __name__ == "__main__":
+    main()

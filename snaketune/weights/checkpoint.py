@@ -10,7 +10,7 @@ import numpy as np
 from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
-from snaketune.weights.tensor_file import DTYPES, FP8, Stored, read_header
+from snaketune.weights.tensor_file import DTYPES, FP8, Spec, Stored, read_header
 from snaketune.weights.weight import Blocks, Scale, Weight
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class Checkpoint:
         path = self.folder / formats.MODELOPT_CONFIG
         if not path.exists():
             return formats.quantization(self.config) or {}
-        settings = read_object(path).get("quantization")
+        settings = read_object(path).get("quantization", {})
         formats.check_quantization(settings, str(path))
         return formats.quantization(self.config) or settings
 
@@ -166,6 +166,15 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object. Restore the file.")
     return value
+
+
+def write_index(folder: Path, homes: list[tuple[Spec, str]]) -> None:
+    """`homes` pairs each tensor with the name of its file."""
+    index = {
+        "metadata": {"total_size": sum(spec.size for spec, _ in homes)},
+        "weight_map": dict(sorted((spec.name, home) for spec, home in homes)),
+    }
+    files.write_json(folder / INDEX, index)
 
 
 def _fits(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:

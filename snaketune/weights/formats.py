@@ -24,11 +24,13 @@ def is_fp8(config: dict[str, Any], file_names: Collection[str], where: str) -> b
 
 def quantization(config: dict[str, Any]) -> Any:
     """The config's quantisation settings, or None."""
-    for section in (config, config.get("text_config")):
-        for key in QUANTIZATION_KEYS:
-            if isinstance(section, dict) and section.get(key):
-                return section[key]
-    return None
+    found = (section.get(key) for section in sections(config) for key in QUANTIZATION_KEYS)
+    return next(filter(None, found), None)
+
+
+def sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The config, and within a multimodal one the language model's."""
+    return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
 
 
 def check_quantization(settings: Any, where: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from snaketune.weights import floats
 from snaketune.weights.tensor_file import Stored, rows_holding
 
 VALUES_PER_TILE = 1 << 17
+Row = TypeVar("Row", int, np.ndarray)
 
 
 class Blocks(NamedTuple):
@@ -25,7 +26,7 @@ class Blocks(NamedTuple):
         *stack, rows, columns = self.shape
         return (*stack, math.ceil(rows / self.height), math.ceil(columns / self.width))
 
-    def grid_row(self, row: int | np.ndarray) -> int | np.ndarray:
+    def grid_row(self, row: Row) -> Row:
         matrix, within = divmod(row, self.shape[-2])
         return matrix * -(-self.shape[-2] // self.height) + within // self.height
 

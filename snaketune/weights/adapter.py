@@ -1,0 +1,152 @@
+"""A PEFT LoRA adapter on disk: its tensors by module, and each module's scaling."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.weights.checkpoint import read_object
+from snaketune.weights.tensor_file import Stored, read_header
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FLOATS = {"F32", "BF16", "F16"}
+LORA_KEY = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB])")
+# With any of these, the tuned model is not the base plus scaling × B @ A.
+VARIANTS = {
+    "use_dora": "DoRA",
+    "alora_invocation_tokens": "Activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "replicated layers",
+    "trainable_token_indices": "trainable tokens",
+}
+# The other initialisations (PiSSA, OLoRA, CorDA, LoftQ...) rewrite the base's weights.
+PLAIN_INITIALISATIONS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
+
+
+@dataclass
+class Module:
+    key: str
+    """As in the adapter's keys. PEFT nests `.base_layer` to adapt several parameters of one."""
+    tensors: dict[str, Stored] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.key.replace(".base_layer", "")
+
+    @property
+    def is_embedding(self) -> bool:
+        return any("embedding" in role for role in self.tensors)
+
+    @property
+    def a(self) -> Stored:
+        return self._matrix("lora_embedding_A" if self.is_embedding else "lora_A.weight")
+
+    @property
+    def b(self) -> Stored:
+        return self._matrix("lora_embedding_B" if self.is_embedding else "lora_B.weight")
+
+    def _matrix(self, role: str) -> Stored:
+        if role not in self.tensors:
+            present = next(iter(self.tensors.values()))
+            raise UserError(f"{present} has no {role} beside it. Save the adapter again.")
+        matrix = self.tensors[role]
+        if len(matrix.shape) != 2 or 0 in matrix.shape:
+            raise UserError(
+                f"{matrix} has the shape {list(matrix.shape)}, and only matrices can be merged. "
+                "Merge convolutions with PEFT; gather a sharded adapter before saving it."
+            )
+        return matrix
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        self.config_path = folder / CONFIG
+        if not self.config_path.exists():
+            raise UserError(f"{folder} has no {CONFIG}. Name the folder that PEFT saved.")
+        self.config = read_object(self.config_path)
+        self._check_config()
+        self._ranks = self._patterns("rank_pattern")
+        self._alphas = self._patterns("alpha_pattern")
+        if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS).exists():
+            raise UserError(
+                f"{folder / 'adapter_model.bin'} is a pickle, which can run code when loaded. "
+                "Save the adapter with safe_serialization=True."
+            )
+
+        self.modules: dict[str, Module] = {}
+        self.saved: list[tuple[str, Stored]] = []
+        """Whole tensors that replace the model's, each with the parameter's name."""
+        for key, tensor in read_header(folder / WEIGHTS).items():
+            if tensor.dtype not in FLOATS:
+                raise UserError(f"{tensor} is {tensor.dtype}. Save the adapter in fp32 or bf16.")
+            key = key.removeprefix("base_model.model.")
+            if match := LORA_KEY.fullmatch(key):
+                self.modules.setdefault(match[1], Module(match[1])).tensors[match[2]] = tensor
+            else:
+                self.saved.append((key.replace(".base_layer", ""), tensor))
+        if not self.modules and not self.saved:
+            raise UserError(f"{folder / WEIGHTS} holds no tensors. Save the adapter again.")
+
+    def scaling(self, module: Module, parameter: str = "weight", experts: int = 1) -> float:
+        """alpha / r, or alpha / √r, once the tensors' rank is seen to be the config's."""
+        # Patterns name a module, or a parameter if `target_parameters` chose it.
+        key = f"{module.name}.{parameter}"
+        targets = self.config.get("target_parameters") or []
+        if parameter == "weight" and not any(f".{key}".endswith(f".{t}") for t in targets):
+            key = module.name
+        rank = _first_match(self._ranks, key, self.config["r"])
+        alpha = _first_match(self._alphas, key, self.config["lora_alpha"])
+        if not module.a.shape[0] == module.b.shape[1] == rank * experts:
+            raise UserError(
+                f"{module.a} has the shape {list(module.a.shape)} and its partner "
+                f"{list(module.b.shape)}, but {CONFIG} gives it rank {rank}. "
+                "Use the config that was saved with these weights."
+            )
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+
+    def _check_config(self) -> None:
+        kind = self.config.get("peft_type", "LORA")
+        if kind != "LORA":
+            raise UserError(f"{self.config_path} describes {kind}, not LoRA. Merge it with PEFT.")
+        for key, variant in VARIANTS.items():
+            if self.config.get(key):
+                raise UserError(
+                    f"{self.config_path} sets {key}, and snaketune cannot merge {variant} exactly. "
+                    "Merge it with PEFT, or serve the adapter unmerged."
+                )
+        initialisation = self.config.get("init_lora_weights")
+        if str(initialisation).lower() not in PLAIN_INITIALISATIONS:
+            raise UserError(
+                f"{self.config_path} sets init_lora_weights to '{initialisation}', so the adapter "
+                "belongs on altered base weights. Save it as plain LoRA, with PEFT's "
+                "path_initial_model_for_weight_conversion."
+            )
+        for key in ("r", "lora_alpha"):
+            self._check_number(key, self.config.get(key))
+        for key in ("use_rslora", "fan_in_fan_out"):
+            if self.config.get(key) not in (True, False, None):
+                raise UserError(f"{key} in {self.config_path} must be true or false, unquoted.")
+
+    def _check_number(self, key: str, value: Any) -> None:
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise UserError(f"{key} in {self.config_path} must be a number, not {value!r}.")
+
+    def _patterns(self, key: str) -> list[tuple[re.Pattern[str], float]]:
+        try:
+            patterns = (self.config.get(key) or {}).items()
+            for pattern, value in patterns:
+                self._check_number(f"{key}.{pattern}", value)
+            return [(re.compile(rf"(.*\.)?({pattern})$"), value) for pattern, value in patterns]
+        except (AttributeError, re.error) as error:
+            raise UserError(
+                f"{key} in {self.config_path} must map regular expressions to numbers: {error}"
+            ) from None
+
+
+def _first_match(patterns: list[tuple[re.Pattern[str], float]], key: str, default: float) -> float:
+    return next((value for pattern, value in patterns if pattern.match(key)), default)

@@ -1,0 +1,80 @@
+"""The cast: an fp8 checkpoint as bf16."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from snaketune import files
+from snaketune.job import Job
+from snaketune.weights import standalone
+from snaketune.weights.checkpoint import Checkpoint, write_index
+from snaketune.weights.conversion import Conversion
+from snaketune.weights.side_files import (
+    copy_side_file,
+    side_files,
+    without_missing_code,
+    without_quantization,
+)
+from snaketune.weights.survival import Tally
+from snaketune.weights.tensor_file import Spec
+from snaketune.weights.weight import Weight
+
+log = logging.getLogger(__name__)
+
+
+class Cast(NamedTuple):
+    """An fp8 weight as bf16, and any other byte for byte."""
+
+    spec: Spec
+    base: Weight
+
+    @classmethod
+    def of(cls, name: str, weight: Weight) -> "Cast":
+        return cls(Spec(name, weight.cast_dtype, weight.stored.shape), weight)
+
+    def chunks(self, tally: Tally) -> Iterator[np.ndarray]:
+        return (bits for _, bits in self.base.cast_strips())
+
+
+def work(job: Job) -> None:
+    model = Checkpoint(job.inputs["model"])
+    if model.is_fp8:
+        _plan(model).write(job)
+
+
+def finish(job: Job) -> dict[str, str]:
+    model = Checkpoint(job.inputs["model"])
+    if model.is_fp8:
+        return _plan(model).finish(job)
+    _link(model, job.output)
+    return {}
+
+
+def cast(folder: Path, output: Path, cores: int = 1) -> None:
+    """The whole step, outside the workflow."""
+    job = standalone.new_job({"model": folder}, {}, output, cores)
+    model = Checkpoint(folder)
+    if model.is_fp8:
+        standalone.convert(_plan(model), job)
+    else:
+        with standalone.claimed(job, side_files(folder)):
+            _link(model, output)
+
+
+def _plan(model: Checkpoint) -> Conversion:
+    sources = [Cast.of(name, weight) for name, weight in model.weights.items()]
+    return Conversion("cast", model, sources, without_quantization(model.config))
+
+
+def _link(model: Checkpoint, output: Path) -> None:
+    log.info("cast: %s is not fp8, so its weights are linked and not copied", model.folder)
+    homes = {name: t.path.relative_to(model.folder) for name, t in model.tensors.items()}
+    for home in set(homes.values()):
+        files.replace_link(output / home, (model.folder / home).resolve())
+    for name in side_files(model.folder):
+        copy_side_file(name, model.folder, output)
+    write_index(output, [(model.tensors[name].spec, str(home)) for name, home in homes.items()])
+    files.write_json(output / "config.json", without_missing_code(model.config, model.folder))

@@ -1,0 +1,52 @@
+"""The merge: a base model plus a LoRA adapter, tensor by tensor."""
+
+from pathlib import Path
+
+from snaketune.job import Job
+from snaketune.weights import export, standalone
+from snaketune.weights.adapter import Adapter
+from snaketune.weights.checkpoint import Checkpoint
+from snaketune.weights.conversion import Conversion
+from snaketune.weights.merged import merged
+from snaketune.weights.rounding import Rounding
+from snaketune.weights.side_files import without_quantization
+from snaketune.weights.targets import find_updates
+from snaketune.weights.tying import Tie
+
+
+def work(job: Job) -> None:
+    _plan(job).write(job)
+
+
+def finish(job: Job) -> dict[str, str]:
+    return _plan(job).finish(job)
+
+
+def merge(
+    base: Path,
+    adapter: Path,
+    output: Path,
+    dtype: str = "bf16",
+    rounding: str = "stochastic",
+    seed: int = 0,
+    cores: int = 1,
+) -> None:
+    """The whole step, outside the workflow."""
+    settings = {"dtype": dtype, "rounding": rounding, "seed": seed}
+    job = standalone.new_job({"base": base, "adapter": adapter}, settings, output, cores)
+    standalone.convert(_plan(job), job)
+
+
+def _plan(job: Job) -> Conversion:
+    base = Checkpoint(job.inputs["base"])
+    tie = Tie(base)
+    adapter = Adapter(job.inputs["adapter"])
+    updates = find_updates(adapter, tie.weights(), base.config.get("model_type"))
+    weights, config = tie.settle(updates)
+    rounding = Rounding(job.settings["rounding"], job.settings["seed"])
+    if job.settings["dtype"] == "fp8":
+        return export.plan(base, weights, config, updates, rounding)
+
+    sources = [merged(name, w, updates.get(name), rounding) for name, w in weights.items()]
+    stats = {"dtype": "bf16", "rounding": rounding.mode}
+    return Conversion("merge", base, sources, without_quantization(config), stats=stats)

@@ -1,0 +1,94 @@
+"""Running a conversion outside the workflow, where no store guards the output folder."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from snaketune import files
+from snaketune.errors import UserError
+from snaketune.job import Job
+from snaketune.store.locks import Lock
+from snaketune.weights.conversion import Conversion, forget
+from snaketune.weights.shards import Shard
+
+STATE = ".snaketune"
+
+
+def available_cores() -> int:
+    """Those that Slurm or taskset allows, where the system can say."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def new_job(inputs: dict[str, Path], settings: dict[str, Any], output: Path, cores: int) -> Job:
+    if cores < 1:
+        raise UserError(f"--cores must be at least 1, not {cores}.")
+    if output.exists() and not output.is_dir():
+        raise UserError(f"The output {output} is a file. Name a folder.")
+    for role, folder in inputs.items():
+        if output.resolve() == folder.resolve():
+            raise UserError(
+                f"The output {output} is the {role}'s own folder, which it would overwrite. "
+                "Name another folder."
+            )
+    return Job(inputs, settings, {}, output, output / STATE, cores)
+
+
+def convert(conversion: Conversion, job: Job) -> None:
+    with claimed(job, conversion.side_files):
+        _forget_stale_shards(conversion, job)
+        conversion.write(job)
+        conversion.finish(job)
+
+
+@contextmanager
+def claimed(job: Job, side_files: Collection[str]) -> Iterator[None]:
+    """Hold the output folder, unless it holds another command's result or someone's own files."""
+    path = job.state / "command.json"
+    command = {name: str(folder.resolve()) for name, folder in job.inputs.items()} | job.settings
+    if not path.exists():
+        taken = [*job.output.glob("*.safetensors"), job.output / "config.json"]
+        for existing in filter(Path.exists, [*taken, *(job.output / n for n in side_files)]):
+            raise UserError(
+                f"{job.output} already holds {existing.name}. Name a new or empty folder."
+            )
+    with Lock(job.state / "lock"):
+        if path.exists() and (earlier := files.read_json(path)) != command:
+            differences = ", ".join(f"{k} {v}" for k, v in earlier.items() if command.get(k) != v)
+            raise UserError(
+                f"{job.output} holds the result of another command, with {differences}. "
+                "Name another folder, or delete that one."
+            )
+        files.write_json(path, command)
+        for partial in job.output.glob(f".*{files.PARTIAL_SUFFIX}"):
+            partial.unlink()
+        yield
+
+
+def _forget_stale_shards(conversion: Conversion, job: Job) -> None:
+    """Redo the shards whose inputs have changed since, as when a damaged file was replaced."""
+    settings = [
+        folder / name
+        for folder in job.inputs.values()
+        for name in ("config.json", "adapter_config.json", "adapter_model.safetensors")
+        if (folder / name).exists()
+    ]
+    versions = {s.name: _version([*settings, *_read_by(s)]) for s in conversion.shards}
+    path = job.state / "versions.json"
+    for name, earlier in (files.read_json(path) if path.exists() else {}).items():
+        if versions.get(name) != earlier and name == Path(name).name:
+            forget(name, job)
+    files.write_json(path, versions)
+
+
+def _read_by(shard: Shard) -> list[Path]:
+    weights = [source.base for source in shard.sources]
+    scales = {weight.scale.stored.path for weight in weights if weight.scale}
+    return sorted(scales | {weight.stored.path for weight in weights})
+
+
+def _version(paths: list[Path]) -> str:
+    return files.hash_json([(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths)])

@@ -1,10 +1,9 @@
-"""snaketune: from a published checkpoint to a fine-tuned, evaluated model.
-
-    snakemake --cores 8 all --configfile my.yaml       on this machine
-    snakemake --profile slurm all --configfile my.yaml  on a Slurm cluster
-
-Without a config it runs the demo. config/README.md lists the keys.
-"""
+# snaketune: from a published checkpoint to a fine-tuned, evaluated model.
+#
+#     snakemake --cores 8 all --configfile my.yaml       on this machine
+#     snakemake --profile slurm all --configfile my.yaml  on a Slurm cluster
+#
+# Without a config it runs the demo. config/README.md lists the keys.
 
 from snakemake.utils import min_version
 

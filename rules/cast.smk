@@ -1,4 +1,4 @@
-"""In: an fp8 checkpoint. Out: the same in bf16. Other checkpoints skip this stage."""
+# In: an fp8 checkpoint. Out: the same in bf16. Other checkpoints skip this stage.
 
 
 rule cast:
@@ -23,4 +23,3 @@ rule cast_shards:
         command=script("cast", stage="cast"),
     shell:
         "{params.command}"
-

@@ -1,8 +1,7 @@
-"""What the rules share. The store decides what must run; Snakemake runs it.
-
-Snakemake deletes declared outputs, so it is told of no path in the store. Rules declare empty
-markers in a folder of this invocation's, and input functions leave out what is already valid.
-"""
+# What the rules share. The store decides what must run; Snakemake runs it.
+#
+# Snakemake deletes declared outputs, so it is told of no path in the store. Rules declare empty
+# markers in a folder of this invocation's, and input functions leave out what is already valid.
 
 import sys
 from pathlib import Path

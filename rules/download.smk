@@ -1,4 +1,4 @@
-"""In: the lock file. Out: checked Hub files, built-in models and data, an engine's packages."""
+# In: the lock file. Out: checked Hub files, built-in models and data, an engine's packages.
 
 
 rule download:
@@ -40,4 +40,3 @@ rule environment:
         command=script("environment", stage="download"),
     shell:
         "{params.command}"
-

@@ -1,4 +1,4 @@
-"""In: the base model, the tuned model and the problems. Out: replies, grades, metrics.json."""
+# In: the base model, the tuned model and the problems. Out: replies, grades, metrics.json.
 
 
 rule evaluate:
@@ -77,4 +77,3 @@ rule compare:
         command=script("compare"),
     shell:
         "{params.command}"
-

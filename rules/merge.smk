@@ -1,4 +1,4 @@
-"""In: the published checkpoint and the adapter. Out: the tuned model, in bf16 or fp8."""
+# In: the published checkpoint and the adapter. Out: the tuned model, in bf16 or fp8.
 
 
 rule merge:
@@ -28,4 +28,3 @@ rule merge_shards:
         command=script("merge", stage="merge"),
     shell:
         "{params.command}"
-

@@ -1,4 +1,4 @@
-"""In: data sets and the tokenizer. Out: tokens with loss masks; prompts with gold answers."""
+# In: data sets and the tokenizer. Out: tokens with loss masks; prompts with gold answers.
 
 
 rule prepare:
@@ -41,4 +41,3 @@ rule problems:
         command=script("prepare", stage="prepare"),
     shell:
         "{params.command}"
-

@@ -1,4 +1,4 @@
-"""In: the metrics and the graded replies. Out: report.html."""
+# In: the metrics and the graded replies. Out: report.html.
 
 
 rule report:
@@ -20,4 +20,3 @@ rule report_page:
         command=script("report"),
     shell:
         "{params.command}"
-

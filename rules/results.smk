@@ -1,4 +1,4 @@
-"""In: whatever was built. Out: results/NAME/, which links to it. Every target ends here."""
+# In: whatever was built. Out: results/NAME/, which links to it. Every target ends here.
 
 
 rule link_results:

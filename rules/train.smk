@@ -1,4 +1,4 @@
-"""In: the bf16 model and the prepared samples. Out: a PEFT adapter and the training curve."""
+# In: the bf16 model and the prepared samples. Out: a PEFT adapter and the training curve.
 
 
 rule train:
@@ -23,4 +23,3 @@ rule train_adapter:
         command=script("train", stage="train"),
     shell:
         "{params.command}"
-

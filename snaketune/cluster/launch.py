@@ -1,16 +1,22 @@
 """Start ranks with torchrun: on this machine, or on each node of the Slurm job through srun."""
 
 import os
-import socket
 import subprocess
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from snaketune.cluster.failures import explain, forget_failures
+from snaketune.cluster.processes import free_ports
 from snaketune.errors import UserError
 
 _LOOPBACK = "127.0.0.1"
+_KEPT_CONF = "SNAKETUNE_SLURM_CONF"
+
+
+def keep_slurm_conf() -> None:
+    """Before jobs are submitted. The executor strips SLURM_CONF, which srun needs on some sites."""
+    if conf := os.environ.get("SLURM_CONF"):
+        os.environ[_KEPT_CONF] = conf
 
 
 def launch_ranks(
@@ -19,12 +25,16 @@ def launch_ranks(
     ranks_per_node: int,
     cpus: int,
     logs: Path,
-    environment: Mapping[str, str],
+    packages: Path | None = None,
 ) -> None:
+    """Run `program` once for each rank, with `packages` first on Python's path."""
+    if conf := os.environ.get(_KEPT_CONF):
+        os.environ.setdefault("SLURM_CONF", conf)
     address = _LOOPBACK if nodes == 1 else _first_node_address(nodes)
     command = [sys.executable, "-m", "snaketune.cluster.node", str(logs)]
     command += [f"--nnodes={nodes}", f"--nproc-per-node={ranks_per_node}"]
-    command += [f"--master-addr={address}", f"--master-port={_free_port()}", *program]
+    # The port is free here, and so on the first node, where Slurm runs a job's script.
+    command += [f"--master-addr={address}", f"--master-port={free_ports(1)[0]}", *program]
     if nodes > 1:
         # Without --cpu-bind=none, a node's ranks could all be pinned to one core.
         placement = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
@@ -33,8 +43,10 @@ def launch_ranks(
     defaults = {"OMP_NUM_THREADS": str(max(1, cpus // ranks_per_node))}
     if address == _LOOPBACK and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    path = ":".join(str(part) for part in (packages, os.environ.get("PYTHONPATH")) if part)
+    environment = {**defaults, **os.environ, "PYTHONPATH": path}
     forget_failures(logs)
-    status = subprocess.run(command, env={**defaults, **environment}, check=False).returncode
+    status = subprocess.run(command, env=environment, check=False).returncode
     if status:
         raise UserError(explain(logs, nodes * ranks_per_node, status))
 
@@ -57,10 +69,3 @@ def _ask(*command: str) -> str:
     if done.returncode or not done.stdout.split():
         raise UserError(f"`{' '.join(command)}` gave no answer: {done.stderr.strip()}")
     return done.stdout.split()[0]
-
-
-def _free_port() -> int:
-    """Free here, and so on the first node, where Slurm runs a job's script."""
-    with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
-        return int(probe.getsockname()[1])

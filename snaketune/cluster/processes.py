@@ -1,12 +1,14 @@
-"""Keep a process from outliving the one that holds its product's lock."""
+"""Helpers for the processes that we start."""
 
 import os
+import socket
 import threading
 import time
+from contextlib import ExitStack
 
 
 def die_with_parent() -> None:
-    """torchrun gives each rank a session of its own, which a kill of its parent does not reach."""
+    """Never outlive the process that holds the product's lock, even if that one is killed."""
     parent = os.getppid()
 
     def watch() -> None:
@@ -15,3 +17,11 @@ def die_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("127.0.0.1", 0))
+        return [probe.getsockname()[1] for probe in probes]

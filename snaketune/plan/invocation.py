@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import yaml
 
+from snaketune.cluster.launch import keep_slurm_conf
 from snaketune.cluster.resources import slurm_resources
 from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
@@ -49,6 +50,7 @@ class Invocation:
             pipeline = build_pipeline(config, root / "envs")
         invocation = cls(root, pipeline.plan, pipeline.graph)
         os.environ[_PLAN_VARIABLE] = str(invocation._plan_file)
+        keep_slurm_conf()
         return invocation
 
     @classmethod

@@ -18,7 +18,7 @@ from snaketune.train.adapter import AdaptedLayers, attach_adapter
 from snaketune.train.attention import packed_attention
 from snaketune.train.experts import Experts, StackedLinear
 from snaketune.train.lora import Update
-from snaketune.train.network import Decoder, Network, WholeModel, recompute_blocks
+from snaketune.train.network import Decoder, Network, WholeModel
 from snaketune.train.spec import Spec
 from snaketune.weights.checkpoint import Checkpoint
 
@@ -39,14 +39,12 @@ def build_network(
             network = _decoder(config, expert_count, DTYPES[spec.precision], expert_group)
             layers = attach_adapter(network, spec, network.lm_head)
     else:
-        # Probed in fp32 or bf16 on the CPU, since it may only fit the GPUs once it is sharded.
+        # On the CPU, since it may fit the GPUs only once it is sharded.
         cpu = torch.device("cpu")
         model = load_model(spec.model, cpu, DTYPES[spec.precision], spec.trust_remote_code)
         network = WholeModel(model.requires_grad_(False))
         layers = attach_adapter(model, spec, model.get_output_embeddings())
         _check_mergeable(model, layers, checkpoint)
-    if spec.activation_checkpointing or spec.offload_activations:
-        recompute_blocks(network, spec.offload_activations)
     return network, layers
 
 

@@ -1,7 +1,5 @@
 """Run a training job: in this process for one rank, and under torchrun for more."""
 
-import os
-
 from snaketune.cluster.launch import launch_ranks
 from snaketune.job import Job
 from snaketune.train.spec import Spec
@@ -22,15 +20,5 @@ def launch_training(job: Job) -> None:
         return
     job_file = job.state / "job.json"
     job.write(job_file)
-    path = [
-        *([str(spec.packages)] if spec.packages else []),
-        *os.environ.get("PYTHONPATH", "").split(":"),
-    ]
-    launch_ranks(
-        ["-m", "snaketune.train.worker", str(job_file)],
-        spec.nodes,
-        spec.ranks_per_node,
-        spec.cores,
-        spec.logs,
-        os.environ | {"PYTHONPATH": ":".join(filter(None, path))},
-    )
+    program = ["-m", "snaketune.train.worker", str(job_file)]
+    launch_ranks(program, spec.nodes, spec.ranks_per_node, spec.cores, spec.logs, spec.packages)

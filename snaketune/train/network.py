@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from snaketune.train.packing import Pass
+from snaketune.train.spec import Spec
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +101,11 @@ class WholeModel(nn.Module):
 Network = Decoder | WholeModel
 
 
-def recompute_blocks(network: Network, offload: bool) -> None:
-    """Keep only each block's input for the backward pass: in host memory, with `offload`."""
-    for block in network.blocks:
-        block.forward = partial(_recomputed, block.forward, offload)
+def checkpoint_activations(network: Network, spec: Spec) -> None:
+    """If the run asks for it, keep only each block's input for the backward pass."""
+    if spec.activation_checkpointing or spec.offload_activations:
+        for block in network.blocks:
+            block.forward = partial(_recomputed, block.forward, spec.offload_activations)
 
 
 def _recomputed(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:

@@ -54,9 +54,9 @@ def join_ranks(device: torch.device) -> None:
 
 def new_engine(spec: Spec, device: torch.device) -> Engine:
     if spec.engine == "colossalai":
-        from snaketune.train.colossal.engine import ColossalEngine
+        from snaketune.train.colossal.engine import colossal_engine
 
-        return ColossalEngine(spec, device)
+        return colossal_engine(spec, device)
     from snaketune.train.torch_engine import TorchEngine
 
     return TorchEngine(spec, device)

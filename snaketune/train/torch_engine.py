@@ -16,6 +16,7 @@ from snaketune.train.adapter import factors
 from snaketune.train.building import build_network, place_weights
 from snaketune.train.engine import Engine, new_optimiser, size_of, world
 from snaketune.train.experts import Experts
+from snaketune.train.network import checkpoint_activations
 from snaketune.train.packing import Pass
 from snaketune.train.spec import Spec
 from snaketune.weights.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ class TorchEngine(Engine):
 
         checkpoint = Checkpoint(spec.model)
         self.network, self.layers = build_network(spec, checkpoint, expert_group)
+        checkpoint_activations(self.network, spec)
         if spec.parallel.shard > 1 or spec.offload_parameters:
             self._shard(spec)
         place_weights(self.network, checkpoint, device, spec.offload_parameters)

@@ -1,0 +1,87 @@
+"""Runs toy jobs, and holds the references that they are compared with."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from snaketune.cluster.launch import launch_ranks
+from train import recording, reference, toys
+
+ROOT = Path(__file__).parents[2]
+
+
+class Bench:
+    def __init__(self, folder, tiny_deepseek):
+        self.folder, self._deepseek = folder, tiny_deepseek
+        self.samples = toys.write_samples(folder / "samples")
+        self.model, self.reference = cache(self._model), cache(self._reference)
+
+    def _model(self, kind):
+        if kind == "deepseek_v3":
+            return self._deepseek
+        if kind == "starved":
+            return toys.starve_experts(self._deepseek, self.folder / kind)
+        return toys.write_model(self.folder / kind, kind)
+
+    def _reference(self, kind):
+        model = reference.peft_model(self.model(kind))
+        model.save_pretrained(self.folder / f"{kind}-start", save_embedding_layers=False)
+        return reference.train(model, toys.make_job(self.model(kind), self.samples, self.folder))
+
+    def job(self, kind, output, **settings):
+        """A job that starts from the reference's first adapter."""
+        self.reference(kind)
+        start = self.folder / f"{kind}-start"
+        return toys.make_job(self.model(kind), self.samples, output, start, **settings)
+
+    def launch(self, jobs, ranks, packages=None):
+        for job in jobs:
+            job.write(job.output / "job.json")
+        program = [recording.__file__, *(str(job.output / "job.json") for job in jobs)]
+        launch_ranks(program, 1, ranks, 1, jobs[0].output, packages)
+
+    def assert_matches(self, kind, output):
+        """Every rank's gradients, ten losses and the validation loss, within 1e-4."""
+        expected = self.reference(kind)
+        for step in recording.RECORDED_STEPS:
+            seen = set()
+            for file in output.glob(f"gradients-{step}-*"):
+                for name, gradient in load_file(file).items():
+                    wanted = expected.gradients[step][name]
+                    assert (gradient - wanted).norm() <= 1e-4 * wanted.norm() + 1e-8, (step, name)
+                    seen.add(name)
+            assert seen == set(expected.gradients[step])
+        assert losses(output) == pytest.approx(expected.losses, abs=1e-4)
+        assert rows(output)[-1]["validation_loss"] == pytest.approx(
+            expected.validation_loss, abs=1e-4
+        )
+
+    def assert_matches_in_bf16(self, kind, output):
+        """Shared and routed weights apart, since a wrong reduction scales only one kind."""
+        expected, found = self.reference(kind), {}
+        for file in output.glob("gradients-1-*"):
+            found |= load_file(file)
+        assert set(found) == set(expected.gradients[1])
+        for routed in {".experts." in name for name in found}:
+            names = [name for name in found if (".experts." in name) == routed]
+            ours = torch.cat([found[name].flatten() for name in names])
+            theirs = torch.cat([expected.gradients[1][name].flatten() for name in names])
+            assert torch.cosine_similarity(ours, theirs, dim=0) > 0.97
+            assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.05)
+        assert losses(output) == pytest.approx(expected.losses, abs=0.05)
+
+
+def rows(output):
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(output):
+    return [row["loss"] for row in rows(output) if "loss" in row]
+
+
+def adapter(output):
+    return load_file(output / "adapter/adapter_model.safetensors")

@@ -1,0 +1,52 @@
+"""python recording.py JOB_FILE...
+
+Run jobs through the real loop and keep their gradients. One launch runs many layouts, because
+importing torch on every rank takes longer than training these models.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from snaketune.devices import pick_device
+from snaketune.job import Job
+from snaketune.train.engine import rank_in, world
+from snaketune.train.loop import Loop
+from snaketune.train.rank import join_ranks, new_engine
+from snaketune.train.spec import Spec
+
+# The first step, and the first one that has fewer samples than ranks.
+RECORDED_STEPS = (1, 3)
+
+
+class RecordingLoop(Loop):
+    def backward(self, step):
+        loss = super().backward(step)
+        if step in RECORDED_STEPS:
+            gradients = {
+                name: piece.cpu().clone()
+                for factor in self.engine.factors
+                for name, piece in factor.split(self.engine.gradient(factor)).items()
+            }
+            name = f"gradients-{step}-{rank_in(world())}.safetensors"
+            save_file(gradients, self.spec.output / name)
+        return loss
+
+
+def record(job):
+    spec = Spec.from_job(job)
+    spec.logs.mkdir(parents=True, exist_ok=True)
+    loop = RecordingLoop(spec, new_engine(spec, pick_device(spec.device)))
+    loop.run()
+    if loop.is_leader:
+        loop.write_results()
+
+
+if __name__ == "__main__":
+    jobs = [Job.read(Path(file)) for file in sys.argv[1:]]
+    join_ranks(pick_device(jobs[0].options["device"]))
+    for job in jobs:
+        record(job)
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,108 @@
+"""Every model and layout must give the gradients and losses of plain transformers with PEFT."""
+
+import pytest
+
+from train import recording, toys
+from train.bench import adapter
+
+pytestmark = pytest.mark.xdist_group("layouts")
+
+TORCH_LAYOUTS = {
+    "data-parallel": ("deepseek_v3", {}),
+    "full-shard": ("deepseek_v3", {"parallel": {"shard": 4}}),
+    "hybrid-shard": ("llama", {"parallel": {"shard": 2}}),
+    "experts": ("deepseek_v3", {"parallel": {"experts": 4}}),
+    "experts-and-replicas": ("qwen3_moe", {"parallel": {"experts": 2}}),
+    "experts-inside-shard": ("deepseek_v2", {"parallel": {"experts": 2, "shard": 4}}),
+    "shard-inside-experts": ("qwen3_moe", {"parallel": {"experts": 4, "shard": 2}}),
+    "idle-experts-and-ranks": ("starved", {"parallel": {"experts": 4}}),
+    "idle-ranks-recomputed": (
+        "starved",
+        {"parallel": {"experts": 2, "shard": 4}, "activation_checkpointing": True},
+    ),
+    "offloaded": (
+        "qwen3_moe",
+        {"parallel": {"experts": 2, "shard": 2}}
+        | {"offload_parameters": True, "offload_activations": True},
+    ),
+    "plain-path-sharded": ("gpt2", {"parallel": {"shard": 2}}),
+}
+COLOSSAL_LAYOUTS = {
+    "pipeline-and-experts": ("deepseek_v3", {"parallel": {"pipeline": 2, "experts": 2}}),
+    "experts-and-replicas": ("deepseek_v3", {"parallel": {"experts": 2}}),
+    "idle-experts-and-ranks": (
+        "starved",
+        {"parallel": {"pipeline": 2, "experts": 2}, "activation_checkpointing": True},
+    ),
+    "qwen-mixture": ("qwen3_moe", {"parallel": {"pipeline": 2, "experts": 2}}),
+    "tied-dense-pipeline": ("llama", {"parallel": {"pipeline": 2}}),
+    "sliding-window": ("qwen2", {}),
+    "dense-data-parallel": ("qwen3", {}),
+}
+ZERO_LAYOUTS = {
+    "zero-pipeline-and-experts": ("deepseek_v3", {"pipeline": 2, "experts": 2}),
+    "zero-experts-and-replicas": ("qwen3_moe", {"experts": 2}),
+    "zero-dense": ("llama", {}),
+}
+
+
+@pytest.mark.parametrize("kind", [*toys.CONFIGS, "deepseek_v3"])
+def test_one_process_matches_the_reference(bench, tmp_path, kind):
+    recording.record(bench.job(kind, tmp_path))
+    bench.assert_matches(kind, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def torch_runs(bench, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torch")
+    layouts = TORCH_LAYOUTS.items()
+    bench.launch([bench.job(kind, folder / name, **more) for name, (kind, more) in layouts], 4)
+    return folder
+
+
+@pytest.mark.parametrize("name", TORCH_LAYOUTS)
+def test_four_torch_ranks_match_the_reference(bench, torch_runs, name):
+    bench.assert_matches(TORCH_LAYOUTS[name][0], torch_runs / name)
+
+
+def test_the_starved_model_really_leaves_experts_and_ranks_idle(bench):
+    gradients = bench.reference("starved").gradients[1]
+    busy = {
+        int(name.split(".experts.")[1].split(".")[0])
+        for name, gradient in gradients.items()
+        if ".experts." in name and gradient.any()
+    }
+    assert busy == {0, 1, 2}
+
+
+@pytest.fixture(scope="module")
+def colossal_runs(bench, tmp_path_factory, colossal_packages):
+    folder = tmp_path_factory.mktemp("colossal")
+    zero = {
+        name: (kind, {"parallel": layout | {"zero": 1}, "precision": "bf16"})
+        for name, (kind, layout) in ZERO_LAYOUTS.items()
+    }
+    jobs = [
+        bench.job(kind, folder / name, engine="colossalai", **more)
+        for name, (kind, more) in (COLOSSAL_LAYOUTS | zero).items()
+    ]
+    bench.launch(jobs, 4, colossal_packages)
+    return folder
+
+
+@pytest.mark.parametrize("name", COLOSSAL_LAYOUTS)
+def test_four_colossalai_ranks_match_the_reference(bench, colossal_runs, name):
+    bench.assert_matches(COLOSSAL_LAYOUTS[name][0], colossal_runs / name)
+
+
+@pytest.mark.parametrize("name", ZERO_LAYOUTS)
+def test_zero_in_bf16_follows_the_reference(bench, colossal_runs, name):
+    bench.assert_matches_in_bf16(ZERO_LAYOUTS[name][0], colossal_runs / name)
+
+
+def test_both_engines_write_the_same_adapter(torch_runs, colossal_runs):
+    ours, theirs = torch_runs / "experts", colossal_runs / "pipeline-and-experts"
+    config = "adapter/adapter_config.json"
+    assert (ours / config).read_text() == (theirs / config).read_text()
+    assert adapter(ours).keys() == adapter(theirs).keys()
+    assert max((adapter(theirs)[name] - t).abs().mean() for name, t in adapter(ours).items()) < 1e-4

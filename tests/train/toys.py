@@ -1,0 +1,104 @@
+"""Tiny models, samples and jobs for the training tests."""
+
+import shutil
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from snaketune.config.loading import load_config
+from snaketune.data.samples import SampleWriter
+from snaketune.job import Job
+from snaketune.plan.train_steps import options_for, settings_for
+
+SHAPE = {
+    "vocab_size": 101,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+MIXTURE = SHAPE | {"moe_intermediate_size": 24, "num_experts_per_tok": 2}
+CONFIGS = {
+    "llama": SHAPE | {"tie_word_embeddings": True, "rope_theta": 50.0},
+    "qwen2": SHAPE | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": SHAPE | {"head_dim": 16},
+    "qwen3_moe": MIXTURE | {"num_experts": 4, "norm_topk_prob": True},
+    "deepseek_v2": MIXTURE
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 16,
+        "q_lora_rank": None,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+    "gpt2": {"vocab_size": 101, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 1}
+    | {"bos_token_id": 0, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "gemma2": SHAPE | {"head_dim": 8, "sliding_window": 5},
+    # Its positions come from the attention mask, so packed samples would see each other.
+    "bloom": {"vocab_size": 101, "hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def write_model(folder, kind):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **CONFIGS[kind]))
+    model.save_pretrained(folder)
+    return folder
+
+
+def starve_experts(deepseek, folder):
+    """A copy whose routers choose only among experts 0 to 2, of eight."""
+    shutil.copytree(deepseek, folder)
+    for shard in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        for name, tensor in tensors.items():
+            if name.endswith("e_score_correction_bias"):
+                tensor[:3] += 10
+        save_file(tensors, shard, metadata={"format": "pt"})
+    return folder
+
+
+def write_samples(folder):
+    """Nine training samples, so that at four a step each epoch ends with a single one."""
+    random = np.random.default_rng(0)
+    for name, count in {"train": 9, "validation": 3}.items():
+        with SampleWriter(folder / name) as writer:
+            for _ in range(count):
+                length = int(random.integers(6, 24))
+                prompt = int(random.integers(1, length - 2))
+                writer.add(random.integers(2, 100, length), np.arange(length) >= prompt)
+    return folder
+
+
+def config_values(lora=None, cluster=None, precision=None, **train):
+    return {
+        "name": "toy",
+        "model": "toy",
+        "data": {"train": "unused"},
+        "eval": {"sets": {"unused": "unused"}},
+        "precision": precision,
+        "lora": lora or {"rank": 4},
+        "train": {"lr": 3e-3, "max_steps": 10, "samples_per_step": 4, "tokens_per_pass": 32}
+        | {"weight_decay": 0.1, "max_grad_norm": 0.5}
+        | train,
+        "cluster": {"device": "cpu"} | (cluster or {}),
+    }
+
+
+def make_job(model, samples, output, start=None, packages=None, **settings):
+    if start:
+        settings["lora"] = {"start_from": str(start)} | settings.get("lora", {})
+    config = load_config(config_values(**settings))
+    inputs = {"model": model, "train": samples / "train", "validation": samples / "validation"}
+    inputs |= {name: path for name, path in {"start": start, "packages": packages}.items() if path}
+    return Job(inputs, settings_for(config), options_for(config), output, output / "state")

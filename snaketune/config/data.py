@@ -1,42 +1,148 @@
 """The `data` section: what to train on."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, TypeAdapter, field_validator, model_validator
 
 from snaketune.config.section import Section, Text
+
+NAMED_SETS: dict[str, dict[str, str]] = {
+    "gsm8k": {"source": "openai/gsm8k", "config": "main"},
+    "math500": {"source": "HuggingFaceH4/MATH-500"},
+    # Its only split is called `train`.
+    "aime24": {"source": "HuggingFaceH4/aime_2024", "split": "train"},
+    "aime25": {"source": "math-ai/aime25"},
+    "numinamath-tir": {"source": "AI-MO/NuminaMath-TIR"},
+}
+
+
+def named_set(typed: str) -> dict[str, str]:
+    """The source, config and split that a set's name or its Hub id stands for, if we know it."""
+
+    def plain(name: str) -> str:
+        return name.lower().replace("-", "").replace("_", "")
+
+    for name, fields in NAMED_SETS.items():
+        if plain(typed) == plain(name) or typed == fields["source"]:
+            return fields
+    return {}
+
+
+class Columns(Section):
+    """Column names, for a file whose own are not recognised."""
+
+    prompt: Text | None = None
+    """The user's message."""
+    response: Text | None = None
+    """The reply to train on. In an evaluation set, a solution that ends in the gold answer."""
+    answer: Text | None = None
+    """The gold answer."""
+    reasoning: Text | None = None
+    """The thinking that comes before the reply."""
+    system: Text | None = None
+    """The system prompt."""
+    messages: Text | None = None
+    """A whole conversation."""
+    text: Text | None = None
+    """Plain text, trained whole and without a chat template."""
 
 
 class DataSource(Section):
     """A data set. Plain text stands for `source` alone."""
 
     source: Text
-    """A Hub data set's id, a file, or a folder of files."""
+    """A Hub data set's id, a file, a folder of files, or one of the named sets: `gsm8k`,
+    `math500`, `aime24`, `aime25`, `numinamath-tir`."""
     config: Text | None = None
     """The Hub data set's configuration, if it has several."""
     split: Text | None = None
     """The Hub data set's split. By default `train` for training and `test` for evaluation."""
     revision: Text | None = None
     """A branch, tag or commit on the Hub. It is resolved once, into the lock file."""
+    columns: Columns = Field(default_factory=Columns)
+    limit: PositiveInt | None = None
+    """Read only the first so many rows."""
+    skip_bad_rows: bool = False
+    """Leave out and count the rows that cannot be used, instead of stopping at the first."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
-        return {"source": value} if isinstance(value, str) else value
+        fields = {"source": value} if isinstance(value, str) else value
+        if not isinstance(fields, dict) or not isinstance(fields.get("source"), str):
+            return fields
+        known = named_set(fields["source"])
+        return known | fields | {"source": known.get("source", fields["source"])}
+
+    def reading(self) -> dict[str, Any]:
+        """How the rows are read, as far as that departs from the defaults."""
+        return self.model_dump(
+            exclude={"source", "config", "split", "revision"}, exclude_defaults=True
+        )
+
+
+class TrainSource(DataSource):
+    weight: float = Field(1, gt=0, le=100)
+    """How often an epoch holds each of its samples: 2 repeats them, 0.25 takes a quarter."""
 
 
 class DataConfig(Section):
-    train: DataSource
-    """The samples to train on."""
+    train: TrainSource | list[TrainSource]
+    """The samples to train on: one source, or a list of them."""
     validation: DataSource | None = None
     """Samples for the validation loss. Without them, some training samples are held out."""
     validation_fraction: float = Field(0.02, ge=0, lt=1)
     """The share that is held out when `validation` is not set: at most 256 samples."""
+    system: Text | None = None
+    """The system prompt of every sample and problem that has none of its own."""
+    template_variables: dict[Text, bool | int | str] = Field(default_factory=dict)
+    """Handed to the chat template, in training and evaluation alike: `{thinking: true}`."""
+    too_long: Literal["drop", "truncate"] = "drop"
+    """What happens to a sample over `train.max_length`. Truncation cuts its answer and end."""
+    duplicates: Literal["keep", "drop"] = "keep"
+    """What happens to exact copies of an earlier sample. They are counted either way."""
+    overlap: Literal["keep", "drop"] = "keep"
+    """What happens to samples that hold an evaluation problem. They are counted either way.
+    With `drop`, a change to the evaluation sets reruns training."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        """Picks the union's member, so that an error names only the user's own keys."""
+        if not isinstance(value, list):
+            return TrainSource.model_validate(value)
+        if not value:
+            raise ValueError("must name at least one source")
+        return TypeAdapter(list[TrainSource]).validate_python(value)
+
+    @field_validator("template_variables")
+    @classmethod
+    def _read_booleans(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        """`--config` hands `false` over as text, which a template would take for true."""
+        booleans = {"true": True, "false": False}
+        return {name: booleans.get(str(value).lower(), value) for name, value in variables.items()}
+
+    def training_sources(self) -> dict[str, DataSource]:
+        listed = self.train if isinstance(self.train, list) else [self.train]
+        if len(listed) == 1:
+            return {"train": listed[0]}
+        return {f"train-{number}": source for number, source in enumerate(listed, 1)}
 
     def sources(self) -> dict[str, DataSource]:
         """Every source, under the name that the prepare step knows it by."""
-        return {"train": self.train} | ({"validation": self.validation} if self.validation else {})
+        validation = {"validation": self.validation} if self.validation else {}
+        return self.training_sources() | validation
+
+    def chat_settings(self) -> dict[str, Any]:
+        """What changes the prompts of samples and problems alike."""
+        return self.model_dump(include={"system", "template_variables"}, exclude_defaults=True)
 
     def settings(self) -> dict[str, Any]:
         """What changes the prepared samples, apart from the files' contents."""
-        return {} if self.validation else {"validation_fraction": self.validation_fraction}
+        return {
+            "sources": [{"name": name} | each.reading() for name, each in self.sources().items()],
+            "validation_fraction": 0 if self.validation else self.validation_fraction,
+            "too_long": self.too_long,
+            "duplicates": self.duplicates,
+            **self.chat_settings(),
+        }

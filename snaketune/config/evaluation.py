@@ -1,33 +1,123 @@
 """The `eval` section: how the base and the tuned model are scored."""
 
-from typing import Any
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from snaketune.config.data import DataSource
 from snaketune.config.section import Section, Text
 
 
+class Endpoint(Section):
+    """A running server. Its key, if it wants one, comes from `SNAKETUNE_API_KEY`."""
+
+    url: Text
+    """The root of its OpenAI-compatible API, such as `http://node7:8000/v1`."""
+    model: Text
+    """The name that it serves the model under."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_secret(cls, fields: Any) -> Any:
+        """Checked on the whole section, because a single key's error would show its value."""
+        if isinstance(fields, dict) and isinstance(fields.get("url"), str):
+            parts = urlsplit(fields["url"])
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError("its url must start with http:// or https:// and a host")
+            if "@" in parts.netloc or parts.query:
+                raise ValueError("its url must hold no password or query; set SNAKETUNE_API_KEY")
+        return fields
+
+
+class ServerConfig(Section):
+    """An OpenAI-compatible server: one that each generation job starts, or two that you run."""
+
+    command: list[Text] | None = Field(None, min_length=1)
+    """Starts the server, by default vLLM. `{model}` stands for the model's folder, `{port}` for a
+    free loopback port and `{gpus}` for the job's GPU count."""
+    extra_args: list[Text] = Field(default_factory=list)
+    """Added to the command, such as `[--max-model-len, 16384]`."""
+    base: Endpoint | None = None
+    """Ask this running server for the base model's replies, and start none."""
+    tuned: Endpoint | None = None
+    """Ask this running server for the tuned model's replies, and start none."""
+    timeout_minutes: PositiveFloat = 60
+    """The longest wait for the server to start, and for one reply."""
+
+    @field_validator("command")
+    @classmethod
+    def _takes_model_and_port(cls, command: list[str] | None) -> list[str] | None:
+        if command and not all(slot in " ".join(command) for slot in ("{model}", "{port}")):
+            raise ValueError("must hold '{model}' and '{port}', in quotes")
+        return command
+
+
 class EvalConfig(Section):
     sets: dict[Text, DataSource] = Field(min_length=1)
-    """Problem sets, by the name that the report gives them."""
+    """Problem sets, by the name that the report gives them. A list of sources works too."""
     limit: PositiveInt | None = None
-    """Score only the first so many problems of each set."""
+    """Score only the first so many problems of each set that has no `limit` of its own."""
+    instruction: Text | None = None
+    """Added to every problem, after a blank line. It might ask for a boxed answer."""
     max_new_tokens: PositiveInt = 1024
     """The longest reply. Replies that reach it are counted as cut off."""
+    samples: PositiveInt = 1
+    """Replies to each problem. With several, pass@k and the majority vote are scored too."""
+    temperature: float = Field(0, ge=0)
+    """0 takes the likeliest token. The model's own generation config is not used."""
+    top_p: float = Field(1, gt=0, le=1)
+    """Sample only from the likeliest tokens that together have this probability."""
     batch_size: PositiveInt = 32
-    """The most replies that one device generates at once."""
+    """The most replies that one device or server generates at once."""
+    backend: Literal["transformers", "server"] = "transformers"
+    """`transformers` puts a copy of the model on each device. A larger model needs `server`."""
+    server: ServerConfig = Field(default_factory=ServerConfig)
+    grading_seconds: PositiveFloat = 10
+    """The CPU time that grading one reply may take."""
+
+    @field_validator("sets", mode="before")
+    @classmethod
+    def _names_stand_for_themselves(cls, sets: Any) -> Any:
+        listed = [sets] if isinstance(sets, str) else sets
+        if isinstance(listed, list) and all(isinstance(source, str) for source in listed):
+            return {source: source for source in listed}
+        if isinstance(sets, dict):
+            return {name: name if source is None else source for name, source in sets.items()}
+        return sets
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("at temperature 0 all samples are alike; set eval.temperature: 0.6")
+        if self.backend != "server" and self.server != ServerConfig():
+            raise ValueError("eval.server is only used with eval.backend: server")
+        return self
 
     def problem_settings(self, set_name: str) -> dict[str, Any]:
         """What changes a set's prompts and gold answers, apart from the files' contents."""
-        return {"limit": self.limit}
+        limit = {"limit": self.limit} if self.limit else {}
+        return {"source": limit | self.sets[set_name].reading(), "instruction": self.instruction}
 
-    def generation_settings(self, seed: int) -> dict[str, Any]:
+    def endpoint(self, model: str) -> Endpoint | None:
+        """The running server, if the user named one, for the `base` or the `tuned` model."""
+        return self.server.base if model == "base" else self.server.tuned
+
+    def generation_settings(self, seed: int, model: str = "base") -> dict[str, Any]:
         """What changes the replies, apart from the model, the prompts and the precision."""
-        return {"max_new_tokens": self.max_new_tokens, "batch_size": self.batch_size}
+        settings: dict[str, Any] = {"max_new_tokens": self.max_new_tokens}
+        if self.temperature:
+            settings |= self.model_dump(include={"samples", "temperature", "top_p"})
+            settings["seed"] = seed
+        if self.backend == "transformers":
+            # Logits differ in their last digits with the shape of the batch.
+            return settings | {"batch_size": self.batch_size}
+        if endpoint := self.endpoint(model):
+            return settings | {"server": endpoint.model_dump()}
+        return settings | {"server": self.server.model_dump(include={"command", "extra_args"})}
 
     def generation_options(self) -> dict[str, Any]:
-        return {}
+        return {"concurrency": self.batch_size, "timeout_minutes": self.server.timeout_minutes}
 
     def grading_settings(self) -> dict[str, Any]:
-        return {}
+        return {"seconds": self.grading_seconds}

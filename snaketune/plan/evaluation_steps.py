@@ -16,12 +16,15 @@ REPORT_VERSION = 1
 def add_evaluation(
     graph: Graph, config: Config, base: Input, problems: dict[str, Step], run: dict[str, Step]
 ) -> Step:
-    """Score both models. `run` holds the steps `prepare`, `train` and `merge`."""
+    """Score both models. `run` holds the steps `prepare`, `overlap`, `train` and `merge`."""
     inputs: dict[str, Input] = {name: step.output() for name, step in run.items()}
     for role, model in {"base": base, "tuned": run["merge"].output()}.items():
         for name, step in problems.items():
             inputs[f"{role}/{name}"] = _add_scoring(graph, config, (role, name), model, step)
-    inputs["held_out"] = _add_held_out_loss(graph, config, run)
+    inputs |= {f"problems/{name}": step.output() for name, step in problems.items()}
+    # A model that needs a server does not fit the one device that measures this loss.
+    if config.eval.backend == "transformers":
+        inputs["held_out"] = _add_held_out_loss(graph, config, run)
     compare = graph.add("evaluate", Step("compare", "compare", COMPARE_VERSION, {}, inputs))
     graph.link("metrics.json", compare, "metrics.json")
     return compare
@@ -41,7 +44,7 @@ def _add_scoring(
         graph.name("generate", *label),
         "generate",
         GENERATE_VERSION,
-        config.eval.generation_settings(config.seed) | _model_settings(config),
+        config.eval.generation_settings(config.seed, label[0]) | _model_settings(config),
         {"model": model, "problems": problems.output()},
         config.eval.generation_options() | _device_options(config),
         parts=config.cluster.stages.generate.jobs,

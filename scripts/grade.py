@@ -1,0 +1,54 @@
+"""python scripts/grade.py --input FILE --output FILE
+
+Grade rows that hold a gold `answer` and a model's `response`. Each is written again as a JSON
+line, with `correct`, `outcome` and the `extracted` answer added. Optional columns: `cut_off`, and
+`prompt`, which shows whether the response starts inside a thinking block.
+
+With `--problems DIR`, the input and the output are folders: scripts/generate.py's replies, and
+grades for scripts/compare.py.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from snaketune import command
+from snaketune.evaluate.grade_file import grade_file
+from snaketune.evaluate.grading import grade_replies
+from snaketune.evaluate.records import (
+    GRADES,
+    REPLIES,
+    ProblemSet,
+    Reply,
+    read_records,
+    write_records,
+)
+from snaketune.job import Job
+
+
+def by_hand() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--input", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--problems", type=Path)
+    parser.add_argument("--seconds", type=float, default=10, help="CPU time for one reply")
+    parser.add_argument("--cores", type=int, default=min(8, os.cpu_count() or 1))
+    args = parser.parse_args()
+    if not (0 < args.seconds < 1e6 and args.cores > 0):
+        parser.error("--seconds and --cores must be above 0")
+    if args.problems:
+        inputs = {"replies": args.input, "problems": args.problems}
+        work(Job(inputs, {"seconds": args.seconds}, {}, args.output, args.output, args.cores))
+    else:
+        grade_file(args.input, args.output, args.cores, args.seconds)
+
+
+def work(job: Job) -> None:
+    replies = read_records(job.inputs["replies"] / REPLIES, Reply)
+    problem_set = ProblemSet.read(job.inputs["problems"])
+    grades = grade_replies(problem_set, replies, job.cores, job.settings["seconds"])
+    write_records(job.output / GRADES, grades)
+
+
+if __name__ == "__main__":
+    command.run(by_hand, work)

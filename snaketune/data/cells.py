@@ -1,0 +1,59 @@
+"""The text in one cell, and the damage that it may carry."""
+
+import re
+from typing import Any
+
+from snaketune.data.row import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
+
+# In JSON, `\boxed` with one backslash is valid: a backspace, then `oxed`. Tabs and line breaks
+# also occur honestly, so after those only the rest of a LaTeX command counts.
+_LOST_BACKSLASH = re.compile(
+    r"[\x08\x07\x0b][a-z]{2,}"
+    r"|\x0c(?:rac|orall|box|lat)(?![a-z])"
+    r"|\t(?:imes|heta|riangle|herefore|ilde(?=\{)|ext(?:bf|it|rm)?(?=\{)|frac(?=\{))(?![a-z])"
+    r"|\r(?:ight|ightarrow|angle|floor|ceil|ho)(?![a-z])"
+)
+_LOST_IN_MATH = re.compile(r"[\n\t](?:eq?|abla|otin|u|o|an|au)(?![a-z])(?=[^$\n]*\$)")
+_ESCAPES = {"\b": "b", "\f": "f", "\t": "t", "\r": "r", "\n": "n", "\a": "a", "\v": "v"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def text_of(value: Any, name: str) -> str:
+    """The cell's text as it was typed. `name` is for the message, should it hold none."""
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list) and all(_is_text_part(part) for part in value):
+        value = "".join(part["text"] for part in value)
+    if not isinstance(value, str):
+        raise BadRow(f"'{name}' holds a {type(value).__name__}, where text is expected")
+    if len(value) > MAX_ROW_CHARACTERS:
+        raise BadRow(TOO_LARGE)
+    if lost := _LOST_BACKSLASH.search(value) or _lost_in_math(value):
+        command = _ESCAPES[lost[0][0]] + lost[0][1:20]
+        raise BadRow(
+            f"'{name}' holds \\{command} with its backslash unescaped, which made it a control "
+            f"character. In JSON, write \\\\{command}"
+        )
+    if not value.isascii() and _SURROGATE.search(value):
+        raise BadRow(f"'{name}' holds half of a \\u surrogate pair, which is no character")
+    return str(value)
+
+
+def _lost_in_math(text: str) -> re.Match[str] | None:
+    """`\\neq`, `\\tan` and the like, where they break into a `$...$` that then closes."""
+    for found in _LOST_IN_MATH.finditer(text):
+        before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()][-200:]
+        # A dollar sign before a digit is more often a price.
+        if before.count("$") % 2 and not before.rpartition("$")[2][:1].isdigit():
+            return found
+    return None
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

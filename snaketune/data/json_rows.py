@@ -1,0 +1,157 @@
+"""Rows of JSON Lines, or of one JSON array, read without holding the file in memory."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from snaketune.data.row import MAX_ROW_CHARACTERS, TOO_LARGE, Number, Row
+from snaketune.data.text import read_text
+from snaketune.errors import UserError
+
+# Joining files with `cat` leaves their byte order marks between rows.
+_SPACE = re.compile(r"[\s\ufeff]*")
+_WRAPPED_LIST = re.compile(r'\{\s*"(?:data|rows|examples|items|records|samples)"\s*:\s*(?=\[)')
+
+
+def read_json_rows(path: Path, skipped: Counter[str]) -> Iterator[Row]:
+    scanner = _Scanner(path)
+    # The first row is read ahead, to tell a list of rows from a row that is a list of messages.
+    if scanner.skip_wrapper():
+        yield from _elements(scanner)
+        scanner.expect("}", "the list of rows must be all that the outer object holds")
+    elif scanner.peek() == "[" and not _is_message(scanner.first_element()):
+        yield from _elements(scanner)
+    else:
+        last_line = 0
+        while scanner.peek():
+            skipped["blank"] += max(0, scanner.line - last_line - 1)
+            yield scanner.row()
+            last_line = scanner.line
+            scanner.accept(",")
+    if scanner.peek():
+        raise scanner.error("there is more after the end of the list of rows")
+
+
+def _elements(scanner: "_Scanner") -> Iterator[Row]:
+    scanner.accept("[")
+    while not scanner.accept("]"):
+        yield scanner.row()
+        if scanner.peek() != "]":
+            scanner.expect(",", "a comma or the closing ] is missing")
+
+
+def _is_message(value: Any) -> bool:
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
+
+
+class _Scanner:
+    """A cursor in a window of the file's text."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._chunks = path, read_text(path)
+        self._text, self._at, self.line = "", 0, 1
+        self._repeated_key: str | None = None
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=self._object,
+            parse_int=Number,
+            parse_float=Number,
+            # pandas and Python write a missing value as NaN.
+            parse_constant=lambda name: None if name == "NaN" else Number(name),
+        )
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            self._move_to(self._after_space(self._at))
+            if self._at < len(self._text) or not self._widen():
+                return self._text[self._at : self._at + 1]
+
+    def accept(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def expect(self, character: str, otherwise: str) -> None:
+        if not self.accept(character):
+            raise self.error(otherwise)
+
+    def skip_wrapper(self) -> bool:
+        """Step into `{"data": [...]}`, if that is how the file starts."""
+        self.peek()
+        wrapper = _WRAPPED_LIST.match(self._text, self._at)
+        if wrapper:
+            self._move_to(wrapper.end())
+        return bool(wrapper)
+
+    def first_element(self) -> Any:
+        """Of the list at the cursor, which stays where it is."""
+        start = self._after_space(self._at + 1)
+        return None if self._text[start : start + 1] == "]" else self._decode(skip=1)[0]
+
+    def row(self) -> Row:
+        self.peek()
+        line = self.line
+        value, end = self._decode()
+        self._move_to(end)
+        flaw = self._repeated_key and f"the key '{self._repeated_key}' appears twice"
+        return Row(self._path, f"line {line}", value, flaw)
+
+    def error(self, cause: str, position: int | None = None) -> UserError:
+        line = self.line + self._text.count("\n", self._at, position or self._at)
+        start = f" The row starts on line {self.line}." if line != self.line else ""
+        return UserError(f"{self._path}, line {line}: {cause}.{start}")
+
+    def _decode(self, skip: int = 0) -> tuple[Any, int]:
+        while True:
+            self._repeated_key = None
+            try:
+                return self._decoder.raw_decode(self._text, self._after_space(self._at + skip))
+            except RecursionError:
+                raise self.error("the JSON is nested too deeply") from None
+            except json.JSONDecodeError as error:
+                # A fault on the window's last line may only be the window's end.
+                if self._text.find("\n", error.pos) < 0:
+                    if len(self._text) - self._at > MAX_ROW_CHARACTERS:
+                        raise self.error(f"{TOO_LARGE}. Split or remove it") from None
+                    if self._widen():
+                        continue
+                raise self.error(_explain(error), error.pos) from None
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            self._repeated_key = Counter(key for key, _ in pairs).most_common(1)[0][0] or " "
+        return fields
+
+    def _after_space(self, position: int) -> int:
+        space = _SPACE.match(self._text, position)
+        return space.end() if space else position
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _widen(self) -> bool:
+        chunk = next(filter(None, self._chunks), "")
+        if chunk:
+            self._text, self._at = self._text[self._at :] + chunk, 0
+        return bool(chunk)
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos : error.pos + 20].split("\n")[0]
+    if "escape" in error.msg:
+        typed = error.doc[error.doc.rfind("\\", 0, error.pos + 1) :][:12].split("\n")[0]
+        return f"a lone backslash at '{typed}'. JSON needs every backslash doubled: \\\\sqrt"
+    if error.msg.startswith("Invalid control"):
+        return (
+            "a string is not closed, or holds a raw line break or tab. Write those as \\n and \\t"
+        )
+    if error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip():
+        return "the file ends in the middle of a row. It may have been cut short"
+    hint = ". JSON needs straight double quotes" if rest[:1] in ("'", "“", "”") else ""
+    return f"not valid JSON at {rest!r}: {error.msg.lower()}{hint}"

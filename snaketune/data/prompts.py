@@ -1,0 +1,39 @@
+"""An evaluation set's rows as prompts, rendered and tokenised just as training samples are."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+from snaketune.data.chat import ChatFormat
+from snaketune.data.row import BadRow, Row
+from snaketune.data.shapes import Question
+from snaketune.data.source import Source
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: Row
+    question: Question
+    text: str
+    tokens: list[int]
+
+
+def read_prompts(chat: ChatFormat, source: Source, instruction: str | None) -> Iterator[Prompt]:
+    context = chat.tokenizer.context_length()
+
+    def render(value: Any) -> tuple[Question, str, list[int]]:
+        question = source.shapes.question(value)
+        *earlier, last = question.messages
+        if instruction:
+            last = replace(last, content=f"{last.content}\n\n{instruction}")
+        pieces = chat.prompt([*earlier, last])
+        tokens = list(chain.from_iterable(chat.tokenizer.encode_pieces([pieces])[0]))
+        if context and len(tokens) >= context:
+            raise BadRow(f"its {len(tokens):,} tokens fill the model's context of {context:,}")
+        return question, "".join(pieces), tokens
+
+    for row, (question, text, tokens) in source.read(render):
+        if special := chat.special_token_in(each.content for each in question.messages):
+            source.note(row, "special_token", special)
+        yield Prompt(row, question, text, tokens)

@@ -1,0 +1,79 @@
+"""The rows of a file or a folder, in whichever format each file has."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from snaketune.data.json_rows import read_json_rows
+from snaketune.data.row import Row
+from snaketune.data.table_rows import read_table_rows
+from snaketune.data.text import first_character, open_bytes
+from snaketune.errors import UserError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV UTF-8, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV UTF-8",
+    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "packed with xz. Unpack it, or use gzip",
+    b"BZh91AY": "packed with bzip2. Unpack it, or use gzip",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def read_rows(
+    path: Path, is_known: Callable[[str], bool], skipped: Counter[str], every_column: bool = False
+) -> Iterator[Row]:
+    """Every row, in order. `is_known` says which column names matter: in Parquet, the others
+    are left unread unless `every_column` is set.
+
+    Lines that are no rows are counted in `skipped`, as `blank` or `title`.
+    """
+    for file in data_files(path):
+        with open_bytes(file) as stream:
+            start = stream.read(4096)
+        for magic, what in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise UserError(f"{file} is {what}.")
+        if start.startswith(b"PAR1"):
+            from snaketune.data.parquet_rows import read_parquet_rows
+
+            yield from read_parquet_rows(file, lambda name: every_column or is_known(name))
+        elif _is_json(file, start):
+            yield from read_json_rows(file, skipped)
+        else:
+            yield from read_table_rows(file, is_known, skipped)
+
+
+def data_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    files = []
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files += [
+            Path(folder, name)
+            for name in names
+            if _suffix(Path(name)) in _SUFFIXES and name[0] != "." and name not in _NOT_DATA
+        ]
+    if not files:
+        raise UserError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)} or those + .gz.")
+    return sorted(files)
+
+
+def _suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_json(file: Path, start: bytes) -> bool:
+    # A table's title can start with a bracket, but hardly with a brace.
+    openers = "{" if _suffix(file) in _TABLE_SUFFIXES else "{["
+    return _suffix(file) in _JSON_SUFFIXES or first_character(start) in tuple(openers)

@@ -1,0 +1,119 @@
+"""One data source, read with every row accounted for."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from snaketune.data.cells import is_empty
+from snaketune.data.row import BadRow, Row
+from snaketune.data.rows import read_rows
+from snaketune.data.shapes import Shapes, UnknownShape
+from snaketune.errors import UserError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_EXAMPLES_KEPT = 5
+
+
+class Source:
+    """`rows` counts what was read. Each of those is used, or counted in `dropped` with a reason."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], every_column: bool = False) -> None:
+        self.path, self._every_column = path, every_column
+        self.shapes = Shapes(settings.get("columns"))
+        self._limit: int | None = settings.get("limit")
+        self._skip_bad_rows: bool = settings.get("skip_bad_rows", False)
+        self.rows = 0
+        self.dropped: Counter[str] = Counter()
+        self.noted: Counter[str] = Counter()
+        self._skipped_lines: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = defaultdict(list)
+
+    def read(self, convert: Callable[[Any], T]) -> Iterator[tuple[Row, T]]:
+        """Each usable row, with what `convert` makes of its value or refuses with `BadRow`."""
+        for row in islice(self._filled_rows(), self._limit):
+            self.rows += 1
+            try:
+                if row.flaw:
+                    raise BadRow(row.flaw)
+                converted = convert(row.value)
+            except BadRow as error:
+                cause = str(error).rstrip(".")
+                if not self._skip_bad_rows or isinstance(error, UnknownShape):
+                    raise UserError(f"{row}: {cause}.{self._way_out(error)}") from None
+                self.drop(row, "bad_row", cause)
+            else:
+                yield row, converted
+        if not self.rows:
+            raise UserError(f"{self.path} holds no rows.")
+
+    def drop(self, row: Row, reason: str, detail: str = "") -> None:
+        self.dropped[reason] += 1
+        self._remember(row, reason, detail)
+
+    def note(self, row: Row, finding: str, detail: str = "") -> None:
+        self.noted[finding] += 1
+        self._remember(row, finding, detail)
+
+    def label(self, row: Row) -> str:
+        """Where a row is, without the source's own path, which may differ between runs."""
+        return (
+            row.place
+            if row.file == self.path
+            else f"{row.file.relative_to(self.path)}, {row.place}"
+        )
+
+    def refuse_losing_most(self, reason: str, mend: str) -> None:
+        """`reason` is to blame if it, together with the bad rows, took over half of the rows."""
+        lost = self.dropped[reason] + (self.dropped["bad_row"] if reason != "bad_row" else 0)
+        if 2 * lost > self.rows:
+            raise UserError(
+                f"{self.path}: {lost:,} of {self.rows:,} rows would be left out, such as "
+                f"{self._examples[reason][0]}. {mend}"
+            )
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "dropped": _sorted(self.dropped),
+            "noted": _sorted(self.noted),
+            "skipped_lines": _sorted(self._skipped_lines),
+            "examples": dict(sorted(self._examples.items())),
+        }
+
+    def log_findings(self) -> None:
+        for verb, counts in (("left out", self.dropped), ("noted", self.noted)):
+            for reason, count in _sorted(counts).items():
+                log.warning(
+                    "%s: %s %s of %s rows (%s), such as %s",
+                    *(self.path, verb, f"{count:,}", f"{self.rows:,}", reason.replace("_", " ")),
+                    self._examples[reason][0],
+                )
+
+    def _filled_rows(self) -> Iterator[Row]:
+        for row in read_rows(
+            self.path, self.shapes.is_known, self._skipped_lines, self._every_column
+        ):
+            cells = row.value if isinstance(row.value, dict) else {"text": row.value}
+            known = [cell for name, cell in cells.items() if self.shapes.is_known(name)]
+            if not row.flaw and all(map(is_empty, cells.values())) and (known or not cells):
+                self._skipped_lines["blank"] += 1
+            else:
+                yield row
+
+    def _way_out(self, error: BadRow) -> str:
+        if isinstance(error, UnknownShape) or self.rows == 1:
+            return ""
+        return " Mend the row, or set skip_bad_rows: true on this source to leave such rows out."
+
+    def _remember(self, row: Row, reason: str, detail: str) -> None:
+        if len(self._examples[reason]) < _EXAMPLES_KEPT:
+            self._examples[reason].append(f"{self.label(row)}: {detail}".removesuffix(": "))
+
+
+def _sorted(counts: Counter[str]) -> dict[str, int]:
+    return {name: count for name, count in sorted(counts.items()) if count}

@@ -1,0 +1,110 @@
+"""A model's tokenizer, loaded as published and checked by a round trip."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.files import read_json
+
+_ROUND_TRIP = "Let x = 1,234.50; then \\frac{a}{b} isn't 2 * (y - 3) .\n\nSo we stop!"
+# Enough of the text before a piece for the tokenizer to see that the piece starts no text.
+_CONTEXT_CHARACTERS = 48
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        self.folder = folder
+        self.published = _load(folder, trust_remote_code)
+        self._backend = getattr(self.published, "backend_tokenizer", None)
+        if self._backend:
+            # A tokenizer.json can carry the truncation and padding of its last use.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        returned = self.decode(self.encode([_ROUND_TRIP])[0])
+        if returned.strip() != _ROUND_TRIP:
+            raise UserError(
+                f"The tokenizer in {folder} turns {_ROUND_TRIP!r} into {returned!r}, so it would "
+                "train on other text than yours. Use the tokenizer files of the model's makers."
+            )
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Adds no token of its own."""
+        if self._backend:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
+        return [self.published.encode(text, add_special_tokens=False) for text in texts]
+
+    def encode_pieces(self, texts: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        """The tokens of each piece of each text, so that no token spans two pieces.
+
+        A prompt thus has the same tokens before its reply as it has alone, in evaluation. Each
+        piece is read after the end of the one before, because SentencePiece puts a space at the
+        start of a text.
+        """
+        pairs = [
+            (pieces[index - 1][-_CONTEXT_CHARACTERS:] if index else "", piece)
+            for pieces in texts
+            for index, piece in enumerate(pieces)
+        ]
+        encoded = iter(self._continue(pairs))
+        return [[next(encoded) for _ in pieces] for pieces in texts]
+
+    def _continue(self, pairs: list[tuple[str, str]]) -> list[list[int]]:
+        contexts = self.encode([context for context, _ in pairs])
+        wholes = self.encode([context + piece for context, piece in pairs])
+        pieces = []
+        for (before, piece), context, whole in zip(pairs, contexts, wholes, strict=True):
+            if whole[: len(context)] == context:
+                pieces.append(whole[len(context) :])
+            else:
+                # A token spans the join. Try a context that merges with less, then none.
+                pieces += self._continue([("" if before == "\n" else "\n", piece)])
+        return pieces
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self.published.decode(
+            list(tokens),
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
+
+    def adds_bos(self) -> bool:
+        """Whether a text starts with a BOS, by the tokenizer's own rule or by its config."""
+        bos = self.published.bos_token_id
+        declared = self._model_file("tokenizer_config.json").get("add_bos_token")
+        return bos is not None and bool(declared or self.published.encode("a")[:1] == [bos])
+
+    def end_tokens(self) -> list[int]:
+        """Every token that the model's files say ends a reply."""
+        found = [self.published.eos_token_id]
+        for name in ("generation_config.json", "config.json"):
+            listed = self._model_file(name).get("eos_token_id")
+            found += listed if isinstance(listed, list) else [listed]
+        return [token for token in dict.fromkeys(found) if token is not None]
+
+    def context_length(self) -> int | None:
+        config = self._model_file("config.json")
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
+    def _model_file(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    # AutoTokenizer rebuilds a tokenizer by its class's name, which can drop the spaces of
+    # DeepSeek's. It also imports torch. A tokenizer.json says all that is needed.
+    as_published = (folder / "tokenizer.json").exists()
+    loader = transformers.PreTrainedTokenizerFast if as_published else transformers.AutoTokenizer
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The tokenizers library raises bare exceptions.
+        raise UserError(
+            f"No tokenizer could be loaded from {folder}: {error}\nIt needs the model's "
+            "tokenizer.json and tokenizer_config.json, or model.trust_remote_code: true."
+        ) from None

@@ -1,0 +1,189 @@
+"""The key-value cache of the replies in progress, in two forms."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+from snaketune.evaluate.graphs import Graphs
+
+# Not cuDNN's, which compiles anew for every length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def open_batch(model: Any, size: int) -> "Batch":
+    layers = DynamicCache(config=model.config).layers
+    is_plain_attention = (
+        model.is_backend_compatible()
+        and model.config._attn_implementation == "sdpa"
+        and all(type(layer) is DynamicLayer for layer in layers)
+    )
+    return SlotBatch(model, size) if is_plain_attention else Batch(model)
+
+
+class Batch:
+    """On the model's own cache, which suits any model. Rows can leave, but not join."""
+
+    can_refill = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # transformers renamed this argument.
+        accepted = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in accepted else "past_key_values"
+
+    def add(self, prompts: Sequence[list[int]]) -> torch.Tensor:
+        """Read prompts into new last rows. Returns the logits of their replies' first tokens."""
+        logits, self._cache, self._mask = self._read(prompts)
+        return logits
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        """Append a token to each row. Returns the logits of the next."""
+        ids = torch.tensor(tokens, device=self._mask.device)[:, None]
+        positions = self._mask.sum(-1, keepdim=True)
+        self._mask = torch.cat([self._mask, torch.ones_like(ids)], -1)
+        return self._forward(ids, self._mask, positions, self._cache)
+
+    def drop(self, ended: list[bool]) -> list[int]:
+        """Remove rows. Returns, for each row that is left, where it was."""
+        kept = [row for row, has_ended in enumerate(ended) if not has_ended]
+        index = torch.tensor(kept, dtype=torch.long, device=self._mask.device)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        return kept
+
+    def _read(self, prompts: Sequence[list[int]]) -> tuple[torch.Tensor, Any, torch.Tensor]:
+        width, device = max(map(len, prompts)), self._model.device
+        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        cache = DynamicCache(config=self._model.config)
+        return self._forward(ids, mask, (mask.cumsum(-1) - 1).clamp(min=0), cache), cache, mask
+
+    def _forward(
+        self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any
+    ) -> torch.Tensor:
+        with sdpa_kernel(_ATTENTION):
+            return self._model(
+                input_ids=ids,
+                attention_mask=mask,
+                position_ids=positions,
+                use_cache=True,
+                logits_to_keep=1,
+                **{self._cache_name: cache},
+            ).logits[:, -1]
+
+
+class SlotBatch(Batch):
+    """Each row has a slot in a cache that is written in place, so rows come and go singly.
+
+    Rows fill the first slots, and a row's tokens the first columns of its slot. On a GPU, both
+    counts are rounded up, so that a few CUDA graphs serve all steps.
+    """
+
+    can_refill = True
+
+    def __init__(self, model: Any, size: int) -> None:
+        super().__init__(model)
+        self._size, self._lengths = size, list[int]()
+        self._layers: list[_SlotLayer] = []
+        self._rounds_shapes = model.device.type == "cuda"
+        self._graphs = Graphs(enabled=self._rounds_shapes)
+        # Each row's last token and its position: at a fixed address, for the graphs.
+        self._inputs = torch.zeros(2, size, dtype=torch.long, device=model.device)
+
+    def add(self, prompts: Sequence[list[int]]) -> torch.Tensor:
+        logits, cache, mask = self._read(prompts)
+        if not self._layers:
+            self._layers = [_SlotLayer(layer, self._size) for layer in cache.layers]
+        first, width = len(self._lengths), mask.shape[1]
+        self._reserve(width)
+        # The padding moves from before each prompt to after it, where no step looks.
+        padding = width - mask.sum(-1, keepdim=True)
+        columns = (torch.arange(width, device=mask.device) + padding).clamp(max=width - 1)
+        for slots, read in zip(self._layers, cache.layers, strict=True):
+            for into, states in zip(slots.stores, (read.keys, read.values), strict=True):
+                shifted = states.take_along_dim(columns[:, None, :, None], 2)
+                into[first : first + len(prompts), :, :width] = shifted
+        self._lengths += map(len, prompts)
+        return logits
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        rows, width = len(tokens), max(self._lengths) + 1
+        if self._rounds_shapes:
+            rows, width = min(self._size, max(8, _power_of_two(rows))), _rounded(width)
+        self._reserve(width)
+        unused = [0] * (self._size - len(tokens))
+        self._inputs.copy_(torch.tensor([tokens + unused, self._lengths + unused]))
+        self._lengths = [length + 1 for length in self._lengths]
+        return self._graphs.run(self._step, rows, width)[: len(tokens)]
+
+    def drop(self, ended: list[bool]) -> list[int]:
+        """The last rows move into the gaps."""
+        count = ended.count(False)
+        movers = [row for row in range(count, len(ended)) if not ended[row]]
+        order = [movers.pop() if ended[row] else row for row in range(count)]
+        for row, origin in enumerate(order):
+            if row != origin:
+                length = self._lengths[origin]
+                for store in (store for layer in self._layers for store in layer.stores):
+                    store[row, :, :length] = store[origin, :, :length]
+        self._lengths = [self._lengths[origin] for origin in order]
+        return order
+
+    def _step(self, rows: int, width: int) -> torch.Tensor:
+        ids, positions = self._inputs[:, :rows, None]
+        is_future = torch.arange(width, device=ids.device) > positions
+        mask = torch.zeros_like(is_future, dtype=self._model.dtype).masked_fill(
+            is_future, -torch.inf
+        )
+        for layer in self._layers:
+            layer.positions, layer.width = positions, width
+        return self._forward(ids, mask[:, None, None], positions, Cache(layers=[*self._layers]))
+
+    def _reserve(self, width: int) -> None:
+        if width > self._layers[0].stores[0].shape[2]:
+            self._graphs.clear()
+            for layer in self._layers:
+                layer.grow(_rounded(width))
+
+
+class _SlotLayer(DynamicLayer):
+    """One layer's keys and values, each shaped [slot, head, column, feature]."""
+
+    positions: torch.Tensor
+
+    def __init__(self, example: Any, size: int) -> None:
+        super().__init__()
+        self.is_initialized, self.width = True, 0
+        self.stores = [
+            states.new_zeros(size, states.shape[1], 0, states.shape[3])
+            for states in (example.keys, example.values)
+        ]
+
+    def grow(self, width: int) -> None:
+        self.stores = [
+            torch.nn.functional.pad(store, (0, 0, 0, width - store.shape[2]))
+            for store in self.stores
+        ]
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        views = [store[: len(keys), :, : self.width] for store in self.stores]
+        for view, new in zip(views, (keys, values), strict=True):
+            view.scatter_(2, self.positions[:, :, None, None].expand_as(new), new)
+        return tuple(views)
+
+    def get_seq_length(self) -> int:
+        return self.width - 1
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _rounded(width: int) -> int:
+    """Up to a multiple of 256, and by a quarter at most once that is more."""
+    unit = max(256, _power_of_two(width) // 8)
+    return -(-width // unit) * unit

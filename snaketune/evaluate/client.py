@@ -1,0 +1,159 @@
+"""A client of the OpenAI completions API that returns a whole reply or raises."""
+
+import http.client
+import json
+import logging
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from snaketune.errors import UserError
+from snaketune.evaluate.records import ProblemSet, Reply, Request
+
+log = logging.getLogger(__name__)
+
+SECONDS_BEFORE_RETRIES = (1, 2, 4, 8, 16, 32)
+_WORTH_RETRYING = (408, 409, 429)
+_MALFORMED = (400, 422, 500)
+
+
+class _Refused(UserError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would take the API key to a host that the user never named."""
+
+    def redirect_request(self, *_: Any) -> None:
+        return None
+
+
+class Client:
+    """Sends finished prompts to /completions, since a chat endpoint would render them its own way."""
+
+    def __init__(
+        self, url: str, model: str, timeout_seconds: float, key: str | None = None
+    ) -> None:
+        self._url, self._model, self._timeout = url.rstrip("/"), model, timeout_seconds
+        self._key = key
+        is_loopback = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        proxies = urllib.request.ProxyHandler({} if is_loopback else None)
+        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+        self._form = "tokens"
+
+    def is_ready(self) -> bool:
+        try:
+            with self._opener.open(self._url.removesuffix("/v1") + "/health", timeout=5):
+                return True
+        except urllib.error.HTTPError as error:
+            # A server with no such page is up. One that is loading its model says 503.
+            return error.code < 500
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def agree_on_prompts(self, request: Request, problem_set: ProblemSet) -> None:
+        """Find the form of prompt that the server reads as our tokens, and no second BOS."""
+        findings = []
+        for self._form in ("tokens", "text", "text without its BOS"):
+            body = {"prompt": self._prompt(request, problem_set), "max_tokens": 1}
+            try:
+                counted = self._ask(body, give_up_on=_MALFORMED if self._form == "tokens" else ())[
+                    2
+                ]
+            except _Refused as refusal:
+                if refusal.status not in _MALFORMED:
+                    raise
+                findings.append(f"as {self._form}: {refusal}")
+                continue
+            if counted == len(request.tokens):
+                return
+            findings.append(f"as {self._form}, it counts {counted} tokens")
+        raise UserError(
+            f"{self._url} does not read a prompt of {len(request.tokens)} tokens as we do: "
+            f"{'; '.join(findings)}. Check that it serves this model, with the model's tokenizer."
+        )
+
+    def complete(
+        self, request: Request, problem_set: ProblemSet, settings: Mapping[str, Any]
+    ) -> Reply:
+        stops = problem_set.stop_strings + (
+            [problem_set.stop_text] if problem_set.stop_text else []
+        )
+        text, cut_off, prompt_tokens, tokens = self._ask(
+            {
+                "prompt": self._prompt(request, problem_set),
+                "max_tokens": request.max_new_tokens,
+                "temperature": settings.get("temperature", 0),
+                "top_p": settings.get("top_p", 1),
+                "seed": request.seed,
+            }
+            | ({"stop": stops} if stops else {})
+        )
+        if prompt_tokens != len(request.tokens):
+            raise UserError(
+                f"{self._url} read the {len(request.tokens)} tokens of problem "
+                f"{request.problem + 1} as {prompt_tokens}. Check its tokenizer and context length."
+            )
+        # Some servers leave the stop text in.
+        for stop in stops:
+            text, found, _ = text.partition(stop)
+            cut_off = cut_off and not found
+        return Reply(request.problem, request.sample, text, tokens, cut_off)
+
+    def _prompt(self, request: Request, problem_set: ProblemSet) -> list[int] | str:
+        if self._form == "tokens":
+            return request.tokens
+        bos = problem_set.bos if self._form != "text" else None
+        return request.prompt.removeprefix(bos or "")
+
+    def _ask(
+        self, body: dict[str, Any], give_up_on: tuple[int, ...] = ()
+    ) -> tuple[str, bool, int, int]:
+        """The text, whether it was cut off, and the prompt's and the reply's token counts."""
+        for pause in (*SECONDS_BEFORE_RETRIES, None):
+            try:
+                return _read_completion(self._post(body))
+            except urllib.error.HTTPError as error:
+                cause = f"HTTP {error.code}: {self._hide_key(error.read(2000))[:300]}"
+                if error.code in give_up_on or (
+                    error.code < 500 and error.code not in _WORTH_RETRYING
+                ):
+                    hint = " Check SNAKETUNE_API_KEY." if error.code in (401, 403) else ""
+                    raise _Refused(f"{self._url} answered {cause}.{hint}", error.code) from None
+            except (OSError, http.client.HTTPException, ValueError) as error:
+                cause = str(error) or type(error).__name__
+            if pause is not None:
+                log.warning("%s failed (%s). Trying again in %s s", self._url, cause, pause)
+                time.sleep(pause)
+        raise UserError(f"{self._url} failed {len(SECONDS_BEFORE_RETRIES) + 1} times: {cause}.")
+
+    def _post(self, body: dict[str, Any]) -> Any:
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        data = json.dumps({"model": self._model} | body).encode()
+        request = urllib.request.Request(f"{self._url}/completions", data, headers)
+        with self._opener.open(request, timeout=self._timeout) as response:
+            return json.load(response)
+
+    def _hide_key(self, said: bytes) -> str:
+        text = said.decode(errors="replace")
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+def _read_completion(answer: Any) -> tuple[str, bool, int, int]:
+    try:
+        choice, usage = answer["choices"][0], answer["usage"]
+        text, reason = choice["text"], choice["finish_reason"]
+        counts = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+    except (KeyError, IndexError, TypeError):
+        raise ValueError("its answer lacks a completion or token counts") from None
+    # vLLM answers 200 with the reason `abort` when it shuts down in the middle of a reply.
+    if reason not in ("stop", "length") or not isinstance(text, str):
+        raise ValueError(f"the reply ended for the reason {reason!r}")
+    return text, reason == "length", *counts

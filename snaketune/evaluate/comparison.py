@@ -1,0 +1,138 @@
+"""The compare step: both models' grades, and what the other steps measured, as metrics.json."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.evaluate import statistics
+from snaketune.evaluate.records import CORRECT_VOTE, GRADES, OUTCOMES, Grade, read_records
+from snaketune.files import read_json
+
+FORMAT = 1
+SIGNIFICANCE = 0.05
+LEAST_KEPT = 0.98
+MOST_LOSS_ADDED = 0.02
+
+
+def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
+    """`inputs` has `base/SET` and `tuned/SET`; the other steps' folders are optional."""
+
+    def read(name: str, file: str) -> Any:
+        return read_json(inputs[name] / file) if name in inputs else None
+
+    names = sorted(name.removeprefix("base/") for name in inputs if name.startswith("base/"))
+    grades = {
+        name: tuple(read_records(inputs[f"{m}/{name}"] / GRADES, Grade) for m in ("base", "tuned"))
+        for name in names
+    }
+    sets = compare_sets(grades)
+    overlap = read("overlap", "overlap.json") or {}
+    for name, scores in sets.items():
+        scores["source"] = (read(f"problems/{name}", "set.json") or {}).get("source")
+        scores["overlap"] = overlap.get(name)
+    training = read("train", "summary.json")
+    return {
+        "format": FORMAT,
+        "sets": sets,
+        "data": read("prepare", "summary.json"),
+        "training": training,
+        "merge": _survival(
+            read("merge", "merge_stats.json"), training, read("held_out", "held_out.json")
+        ),
+    }
+
+
+def compare_sets(grades: Mapping[str, tuple[list[Grade], ...]]) -> dict[str, dict[str, Any]]:
+    """From each set's base and tuned grades."""
+    sets = {name: _compare_set(name, *pair) for name, pair in grades.items()}
+    adjusted = statistics.holm([scores["p_value"] for scores in sets.values()])
+    for scores, p_value in zip(sets.values(), adjusted, strict=True):
+        scores["p_adjusted"] = p_value
+        scores["verdict"] = "better" if scores["difference"] > 0 else "worse"
+        if p_value >= SIGNIFICANCE:
+            scores["verdict"] = "noise"
+        # Judged by the same adjusted bar as the difference itself.
+        penalty = p_value / scores["p_value"] if scores["p_value"] else len(sets)
+        survives = scores["p_without_cut_offs"] * penalty < SIGNIFICANCE
+        scores["cut_offs_could_explain"] = scores["verdict"] != "noise" and not survives
+    return sets
+
+
+def _compare_set(name: str, base: list[Grade], tuned: list[Grade]) -> dict[str, Any]:
+    if not base or [(g.problem, g.sample) for g in base] != [(g.problem, g.sample) for g in tuned]:
+        raise UserError(f"The base and the tuned grades of '{name}' are not of the same problems.")
+    samples = max(grade.sample for grade in base) + 1
+    before, after = _count(base, "correct"), _count(tuned, "correct")
+    differences = [new - old for old, new in zip(before, after, strict=True)]
+    # The test again, as if the model that is behind had been right whenever it was stopped.
+    ahead, behind = (after, base) if sum(differences) > 0 else (before, tuned)
+    best_case = _count(behind, "correct", "cut_off", "timeout")
+    leads = [mine - theirs for mine, theirs in zip(ahead, best_case, strict=True)]
+    return {
+        "problems": len(before),
+        "samples": samples,
+        "base": _scores(base, samples),
+        "tuned": _scores(tuned, samples),
+        "difference": fmean(differences) / samples,
+        "difference_interval": statistics.difference_interval(differences, samples),
+        "gained": sum(difference > 0 for difference in differences),
+        "lost": sum(difference < 0 for difference in differences),
+        "p_value": statistics.paired_p_value(differences),
+        "p_without_cut_offs": statistics.paired_p_value(leads) if sum(leads) > 0 else 1.0,
+    }
+
+
+def _scores(grades: list[Grade], samples: int) -> dict[str, Any]:
+    correct = _count(grades, "correct")
+    outcomes = Counter(grade.outcome for grade in grades)
+    scores = {
+        **_estimate(correct, samples),
+        "outcomes": {outcome: outcomes[outcome] for outcome in OUTCOMES},
+        "mean_tokens": fmean(grade.tokens for grade in grades),
+    }
+    if samples > 1:
+        sizes = sorted({*(2**power for power in range(1, samples.bit_length())), samples})
+        votes = [[grade.vote for grade in problem] for problem in _by_problem(grades)]
+        scores["pass_at"] = {
+            str(k): _estimate(statistics.pass_at(k, correct, samples)) for k in sizes
+        }
+        scores["majority"] = _estimate([statistics.majority_score(v, CORRECT_VOTE) for v in votes])
+    return scores
+
+
+def _estimate(correct: list[int] | list[float], samples: int = 1) -> dict[str, Any]:
+    interval = statistics.accuracy_interval(correct, samples)
+    return {"accuracy": fmean(correct) / samples, "interval": interval}
+
+
+def _by_problem(grades: list[Grade]) -> list[list[Grade]]:
+    problems: dict[int, list[Grade]] = {}
+    for grade in grades:
+        problems.setdefault(grade.problem, []).append(grade)
+    return list(problems.values())
+
+
+def _count(grades: list[Grade], *outcomes: str) -> list[int]:
+    return [sum(grade.outcome in outcomes for grade in problem) for problem in _by_problem(grades)]
+
+
+def _survival(merge: Any, training: Any, held_out: Any) -> dict[str, Any] | None:
+    """The merge's own figures, and whether the written model still holds the fine-tune."""
+    if merge is None:
+        return None
+    adapter_loss = (training or {}).get("validation_loss_end")
+    written_loss = (held_out or {}).get("loss")
+    kept = merge["total"]["kept"]
+    # Written so that a NaN fails.
+    keeps_update = kept is None or kept >= LEAST_KEPT
+    keeps_loss = None in (adapter_loss, written_loss) or (
+        written_loss - adapter_loss <= MOST_LOSS_ADDED
+    )
+    return merge | {
+        "adapter_loss": adapter_loss,
+        "written_loss": written_loss,
+        "survived": keeps_update and keeps_loss,
+    }

@@ -1,0 +1,87 @@
+"""The decoding loop. A finished reply leaves the batch at once, and a waiting one takes its place."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from snaketune.errors import UserError
+from snaketune.evaluate.batches import open_batch
+from snaketune.evaluate.records import Request
+
+
+@dataclass
+class _Row:
+    request: Request
+    random: random.Random
+    tokens: list[int] = field(default_factory=list)
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: Any,
+        batch_size: int,
+        has_ended: Callable[[list[int]], bool],
+        temperature: float = 0,
+        top_p: float = 1,
+    ) -> None:
+        self._batch, self._size = open_batch(model, batch_size), batch_size
+        self._has_ended, self._temperature, self._top_p = has_ended, temperature, top_p
+
+    @torch.inference_mode()
+    def run(self, requests: Sequence[Request]) -> Iterator[tuple[Request, list[int]]]:
+        """Each request with its reply's tokens, as it finishes."""
+        waiting, batch = deque(requests), self._batch
+        rows: list[_Row] = []
+        while rows or waiting:
+            free = self._size - len(rows)
+            # Reading prompts costs a pass of its own, so wait until a few can share it.
+            if waiting and (not rows or (batch.can_refill and 8 * free >= self._size)):
+                new = [waiting.popleft() for _ in range(min(free, len(waiting)))]
+                advanced = [_Row(request, random.Random(request.seed)) for request in new]
+                logits = batch.add([request.tokens for request in new])
+                rows += advanced
+            else:
+                advanced, logits = rows, batch.step([row.tokens[-1] for row in rows])
+            for row, token in zip(advanced, self._choose(logits, advanced), strict=True):
+                row.tokens.append(token)
+            ended = [self._is_done(row) for row in rows]
+            if any(ended):
+                yield from ((r.request, r.tokens) for r, e in zip(rows, ended, strict=True) if e)
+                rows = [rows[index] for index in batch.drop(ended)]
+
+    def _is_done(self, row: _Row) -> bool:
+        return len(row.tokens) >= row.request.max_new_tokens or self._has_ended(row.tokens)
+
+    def _choose(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
+        best, tokens = logits.max(-1)
+        if self._temperature:
+            draws = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
+            tokens = sample(logits, draws.to(logits.device), self._temperature, self._top_p)
+        chosen = tokens.where(best.isfinite(), -1).tolist()
+        if -1 in chosen:
+            raise UserError(
+                "The model's logits are NaN or infinite, so its replies would mean nothing. If "
+                "training diverged, lower train.lr."
+            )
+        return chosen
+
+
+def sample(
+    logits: torch.Tensor, draws: torch.Tensor, temperature: float, top_p: float
+) -> torch.Tensor:
+    """The token that each row's draw, in [0, 1), falls on. No row's choice depends on another's."""
+    scaled = (logits.float() - logits.amax(-1, keepdim=True)) / temperature
+    # As integers, because a GPU may sum floats in another order each time.
+    weights = (scaled.softmax(-1).nan_to_num() * 2**40).long()
+    if top_p < 1:
+        ranked = weights.sort(-1, descending=True).values
+        sums = ranked.cumsum(-1)
+        last = (sums < (sums[:, -1:].double() * top_p).long()).sum(-1, keepdim=True)
+        weights = weights * (weights >= ranked.gather(-1, last))
+    sums = weights.cumsum(-1)
+    return (sums <= (sums[:, -1:] * draws[:, None]).long()).sum(-1)

@@ -1,0 +1,76 @@
+"""The generate step: split the requests, skip what is saved, and gather the replies in order."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.evaluate.journal import saved_replies
+from snaketune.evaluate.records import REPLIES, ProblemSet, Request, write_records
+from snaketune.files import hash_json
+from snaketune.job import Job
+
+# More keep a device fuller; fewer lose less to a kill, and spread over more GPUs.
+BATCHES_IN_A_GROUP = 4
+
+
+def generate(job: Job) -> None:
+    problem_set = ProblemSet.read(job.inputs["problems"])
+    requests = make_requests(problem_set, job.settings)
+    saved = saved_replies(job.state)
+
+    def is_missing(request: Request) -> bool:
+        return (request.problem, request.sample) not in saved
+
+    if "server" in job.settings:
+        from snaketune.evaluate.server_backend import generate_on_server
+
+        if missing := list(filter(is_missing, requests[job.part :: job.parts])):
+            generate_on_server(job, problem_set, missing)
+    else:
+        mine = group_requests(requests, job.settings["batch_size"])[job.part :: job.parts]
+        if groups := [group for group in mine if any(map(is_missing, group))]:
+            from snaketune.evaluate.local_backend import generate_locally
+
+            generate_locally(job, problem_set, groups)
+
+
+def gather(job: Job) -> None:
+    requests = make_requests(ProblemSet.read(job.inputs["problems"]), job.settings)
+    saved = saved_replies(job.state)
+    keys = [(request.problem, request.sample) for request in requests]
+    if missing := [key for key in keys if key not in saved]:
+        raise UserError(
+            f"{len(missing):,} of {len(keys):,} replies are missing from {job.state}. Run the same "
+            "command again to generate them."
+        )
+    write_records(job.output / REPLIES, (saved[key] for key in keys))
+
+
+def make_requests(problem_set: ProblemSet, settings: Mapping[str, Any]) -> list[Request]:
+    """A request's seed follows from its prompt, so it does not matter which others there are."""
+    room = problem_set.context or float("inf")
+    return [
+        Request(
+            index,
+            sample,
+            problem.prompt,
+            problem.tokens,
+            # 31 bits, which every server takes.
+            seed=int(hash_json([settings.get("seed"), problem.prompt, sample]), 16) % 2**31,
+            max_new_tokens=min(settings["max_new_tokens"], room - len(problem.tokens)),
+        )
+        for index, problem in enumerate(problem_set.problems)
+        for sample in range(settings.get("samples", 1))
+    ]
+
+
+def group_requests(requests: list[Request], batch_size: int) -> list[list[Request]]:
+    """Equal groups of like prompt length, the longest first so that too little memory shows early.
+
+    Logits depend, in their last digits, on the rest of the batch. So a group is generated whole
+    or not at all, and the groups do not depend on the number of nodes or GPUs.
+    """
+    ordered = sorted(requests, key=lambda request: -len(request.tokens))
+    count = -(-len(ordered) // (BATCHES_IN_A_GROUP * batch_size))
+    bounds = [len(ordered) * index // count for index in range(count + 1)]
+    return [ordered[bounds[index] : bounds[index + 1]] for index in range(count)]

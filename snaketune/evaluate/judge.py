@@ -1,0 +1,107 @@
+"""Compare answers with math-verify. Any call may hang or eat memory, so run it in `capped`."""
+
+import logging
+import math
+import re
+from typing import Any
+
+from math_verify import LatexExtractionConfig, parse, verify
+from sympy import Basic, Float
+
+from snaketune.evaluate.answers import (
+    after_thinking,
+    answer_line,
+    as_latex,
+    marked_answer,
+    respell_numbers,
+)
+
+# It warns that its own time limit is off. That limit is an alarm, which compiled code ignores.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+_WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
+_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|rm|it)?|mathrm|mbox)\{([^{}]*)\}")
+# Up to this length, letters may be a product of variables, whose order does not matter.
+_LONGEST_PRODUCT = 3
+
+
+def grade(gold: str, reply: str, cut_off: bool, opens_thinking: bool) -> tuple[str, str | None]:
+    """The outcome, and the answer that was found in the reply."""
+    said = after_thinking(reply, opens_thinking) or ""
+    answer = marked_answer(said)
+    # Where a reply was cut off, its last number is only where it happened to be.
+    if answer is None and not cut_off:
+        answer = _unmarked_answer(said)
+    if answer is not None and are_equal(gold, answer):
+        return "correct", answer
+    if cut_off:
+        return "cut_off", answer
+    return "wrong" if answer is not None and is_parsable(answer) else "unparsable", answer
+
+
+def are_equal(gold: str, answer: str) -> bool:
+    """Not symmetric: `x = 5` answers the gold `5`, but `5` does not answer every equation."""
+    gold_words, words = _as_words(gold), _as_words(answer)
+    if gold.strip() == answer.strip() or (gold_words and gold_words == words):
+        return True
+    if gold_words and words and len(gold_words) > _LONGEST_PRODUCT:
+        return False
+    expected, given = _parse(gold), _parse(answer)
+    places = _decimal_places(expected + given)
+    return verify(expected, given, float_rounding=places, timeout_seconds=None)
+
+
+def is_parsable(answer: str) -> bool:
+    """If not, it can only be compared letter by letter."""
+    return bool(_as_words(answer)) or any(not isinstance(each, str) for each in _parse(answer))
+
+
+def group_equal(answers: list[str]) -> list[int]:
+    """For each answer, the index of the first that equals it."""
+    firsts: list[int] = []
+    for index, answer in enumerate(answers):
+        equal = (first for first in dict.fromkeys(firsts) if are_equal(answers[first], answer))
+        firsts.append(next(equal, index))
+    return firsts
+
+
+def _unmarked_answer(said: str) -> str | None:
+    line = answer_line(said)
+    for text in filter(None, (line, said)):
+        if text is line and len(text.split()) == 1:
+            return text
+        found = parse(respell_numbers(text), parsing_timeout=None)
+        if found and isinstance(found[-1], str):
+            return _with_percent(found)
+    # A reply of a word or an expression is its own answer.
+    return said.strip().removesuffix(".") if len(said.split()) == 1 else None
+
+
+def _with_percent(found: list[Any]) -> str:
+    """math-verify's text of a match lacks the percent sign that it read."""
+    is_percent = "UnevaluatedExpr" in {
+        type(part).__name__ for part in getattr(found[0], "args", ())
+    }
+    return found[-1] + "\\%" if is_percent and "%" not in found[-1] else found[-1]
+
+
+def _parse(answer: str) -> list[Any]:
+    # Bare, a fifth of MATH's answers do not parse. In a box, all do.
+    boxed = f"\\boxed{{{as_latex(answer)}}}"
+    return parse(boxed, [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+
+
+def _as_words(answer: str) -> str | None:
+    plain = _TEXT_COMMAND.sub(r"\1", answer).strip(" .$")
+    return plain.casefold() if _WORDS.fullmatch(plain) else None
+
+
+def _decimal_places(parsed: list[Any]) -> int:
+    """Six, or enough for four digits of the smallest number: 1e-7 is not 4e-7, nor 0."""
+    values = [each for each in parsed if isinstance(each, Basic)]
+    decimals = [atom for value in values for atom in value.atoms(Float)]
+    if not decimals:
+        return 6
+    numbers = decimals + [value.evalf() for value in values if value.is_number]
+    sizes = [abs(float(number)) for number in numbers if isinstance(number, Float)]
+    return max([6, *(3 - math.floor(math.log10(size)) for size in sizes if 0 < size < 1)])

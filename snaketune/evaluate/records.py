@@ -1,0 +1,95 @@
+"""What the evaluation steps hand each other. docs/evaluation.md describes the files."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from snaketune.files import read_json, replacing, write_json
+
+T = TypeVar("T")
+
+REPLIES = "replies.jsonl"
+GRADES = "grades.jsonl"
+OUTCOMES = ("correct", "wrong", "cut_off", "unparsable", "timeout")
+CORRECT_VOTE = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: str
+    question: str
+    gold: str
+    prompt: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class ProblemSet:
+    problems: list[Problem]
+    stop_tokens: list[int]
+    stop_strings: list[str]
+    """The stop tokens that the model's own files do not name, so that a server must be told."""
+    stop_text: str | None
+    opens_thinking: bool
+    """The prompts end in `<think>`, so a reply has said nothing until it closes that."""
+    bos: str | None
+    context: int | None
+    """The most tokens that the model takes, prompt and reply together."""
+    source: dict[str, Any]
+    """What became of the rows."""
+
+    def write(self, folder: Path) -> None:
+        write_records(folder / "problems.jsonl", self.problems)
+        write_json(folder / "set.json", {k: v for k, v in vars(self).items() if k != "problems"})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(
+            read_records(folder / "problems.jsonl", Problem), **read_json(folder / "set.json")
+        )
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: int
+    sample: int
+    prompt: str
+    tokens: list[int]
+    seed: int
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    problem: int
+    sample: int
+    text: str
+    tokens: int
+    cut_off: bool
+
+
+@dataclass(frozen=True)
+class Grade:
+    problem: int
+    sample: int
+    outcome: str
+    answer: str | None
+    vote: int | None
+    """Samples of one problem with equal answers have the same number. No answer, no vote."""
+    tokens: int
+
+
+def as_line(record: Any) -> str:
+    return json.dumps(vars(record)) + "\n"
+
+
+def write_records(path: Path, records: Iterable[Any]) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.writelines(map(as_line, records))
+
+
+def read_records(path: Path, kind: type[T]) -> list[T]:
+    with path.open(encoding="utf-8") as file:
+        return [kind(**json.loads(line)) for line in file]

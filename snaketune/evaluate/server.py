@@ -1,0 +1,95 @@
+"""A model server on loopback that lives no longer than the job that started it."""
+
+import logging
+import shlex
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from snaketune.errors import UserError
+
+log = logging.getLogger(__name__)
+
+VLLM_COMMAND = (
+    *("vllm", "serve", "{model}"),
+    *("--host", "127.0.0.1"),
+    *("--port", "{port}"),
+    *("--tensor-parallel-size", "{gpus}"),
+    # Otherwise the model's generation_config.json changes the sampling defaults.
+    *("--generation-config", "vllm"),
+)
+_VLLM_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+# Waits until its input closes, which happens however we end, even by SIGKILL. Then it stops the
+# server's process group: politely, and after 20 seconds by force.
+_GUARD = """
+read -r _
+kill -s TERM -- "-$1" || exit
+for _ in $(seq 100); do kill -s 0 -- "-$1" || exit; sleep 0.2; done
+kill -s KILL -- "-$1"
+"""
+
+
+def server_command(settings: Mapping[str, Any], model: Path, port: int, gpus: int) -> list[str]:
+    command = settings["server"]["command"]
+    if not command:
+        command = [*VLLM_COMMAND, "--dtype", _VLLM_DTYPES[settings["precision"]]]
+        command += ["--trust-remote-code"] * settings["trust_remote_code"]
+    # The folder goes last, since its name may hold anything.
+    return [
+        word.replace("{port}", str(port))
+        .replace("{gpus}", str(max(1, gpus)))
+        .replace("{model}", str(model))
+        for word in [*command, *settings["server"]["extra_args"]]
+    ]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(
+    command: Sequence[str], is_ready: Callable[[], bool], log_path: Path, timeout_seconds: float
+) -> Iterator[None]:
+    log.info("Starting %s. Its log is %s", shlex.join(command), log_path)
+    quiet = subprocess.DEVNULL
+    with log_path.open("ab") as output:
+        try:
+            server = subprocess.Popen(
+                command, stdin=quiet, stdout=output, stderr=output, start_new_session=True
+            )
+        except FileNotFoundError:
+            raise UserError(
+                f"The server's program, {command[0]}, is not installed where generation runs. "
+                "Install it there, or change eval.server.command."
+            ) from None
+    guard = subprocess.Popen(
+        ["sh", "-c", _GUARD, "guard", str(server.pid)],
+        stdin=subprocess.PIPE,
+        stdout=quiet,
+        stderr=quiet,
+        start_new_session=True,
+    )
+    try:
+        deadline = time.monotonic() + timeout_seconds
+        while server.poll() is None and not is_ready():
+            if time.monotonic() > deadline:
+                raise UserError("The server was not ready within eval.server.timeout_minutes.")
+            time.sleep(0.2)
+        if server.poll() is not None:
+            raise UserError(f"The server ended with status {server.returncode} as it started.")
+        yield
+    except UserError as error:
+        last_lines = log_path.read_text(errors="replace").splitlines()[-10:]
+        raise UserError("\n".join([str(error), f"{log_path} ends:", *last_lines])) from None
+    finally:
+        assert guard.stdin
+        guard.stdin.close()
+        server.wait()
+        guard.wait()

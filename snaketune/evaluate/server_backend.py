@@ -1,0 +1,72 @@
+"""Generate on an OpenAI-compatible server: one that this job starts, or that the user named."""
+
+import os
+import queue
+import threading
+from contextlib import AbstractContextManager, nullcontext
+
+from snaketune.errors import UserError
+from snaketune.evaluate.client import Client
+from snaketune.evaluate.journal import Journal
+from snaketune.evaluate.records import ProblemSet, Reply, Request
+from snaketune.evaluate.server import free_port, server_command, serving
+from snaketune.job import Job
+from snaketune.progress import Progress
+
+
+def generate_on_server(job: Job, problem_set: ProblemSet, requests: list[Request]) -> None:
+    named, seconds = job.settings["server"], 60 * job.options["timeout_minutes"]
+    server: AbstractContextManager[None] = nullcontext()
+    if "url" in named:
+        key = os.environ.get("SNAKETUNE_API_KEY", "").strip()
+        client = Client(named["url"], named["model"], seconds, key)
+    else:
+        model, port = job.inputs["model"].absolute(), free_port()
+        client = Client(f"http://127.0.0.1:{port}/v1", str(model), seconds)
+        command = server_command(job.settings, model, port, job.options["gpus"])
+        server = serving(command, client.is_ready, job.state / f"server-{job.part}.log", seconds)
+    with server:
+        client.agree_on_prompts(requests[0], problem_set)
+        _ask_all(job, client, problem_set, requests)
+
+
+def _ask_all(job: Job, client: Client, problem_set: ProblemSet, requests: list[Request]) -> None:
+    """After a failure no new request is sent, but the replies under way are still saved."""
+    waiting, has_failed = list(reversed(requests)), threading.Event()
+    results: queue.Queue[Reply | Exception | None] = queue.Queue()
+
+    def ask() -> None:
+        while not has_failed.is_set():
+            try:
+                request = waiting.pop()
+            except IndexError:
+                break
+            try:
+                results.put(client.complete(request, problem_set, job.settings))
+            except Exception as error:
+                has_failed.set()
+                results.put(error)
+        results.put(None)
+
+    askers = min(job.options["concurrency"], len(requests))
+    # Daemons, unlike an executor's threads, so that Ctrl-C does not wait for long replies.
+    for _ in range(askers):
+        threading.Thread(target=ask, daemon=True).start()
+    journal, errors = Journal(job.state), []
+    with Progress("generate", len(requests), "reply") as progress:
+        while askers:
+            result = results.get()
+            if result is None:
+                askers -= 1
+            elif isinstance(result, Reply):
+                journal.add([result])
+                progress.advance()
+            else:
+                errors.append(result)
+    if errors and isinstance(errors[0], UserError):
+        raise UserError(
+            f"{errors[0]} Nothing was scored. The finished replies are saved, so running the same "
+            "command again goes on from there."
+        )
+    if errors:
+        raise errors[0]

@@ -1,0 +1,111 @@
+"""What the metrics mean, in sentences: for the report's top and for the terminal."""
+
+from pathlib import Path
+from typing import Any
+
+from snaketune.errors import UserError
+from snaketune.files import read_json
+
+_FORMAT = 1
+_SHARE_WORTH_A_WARNING = 0.05
+
+
+def read_metrics(path: Path) -> dict[str, Any]:
+    metrics = read_json(path)
+    if not isinstance(metrics, dict) or metrics.get("format") != _FORMAT or "sets" not in metrics:
+        raise UserError(f"{path} is no metrics.json of format {_FORMAT}. Run `evaluate` again.")
+    return metrics
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def points(difference: float) -> str:
+    return f"{100 * difference:+.1f}"
+
+
+def p_text(p_value: float) -> str:
+    return "p < 1e-300" if p_value < 1e-300 else f"p = {p_value:.2g}"
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    lines = [f"{name}: {scores_line(s)}. {verdict(s)}" for name, s in metrics["sets"].items()]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings(metrics))])
+
+
+def scores_line(scores: dict[str, Any]) -> str:
+    replies = scores["problems"] * scores["samples"]
+    base, tuned = (
+        f"{model} {scores[model]['outcomes']['correct']:,}/{replies:,} "
+        f"({percent(scores[model]['accuracy'])})"
+        for model in ("base", "tuned")
+    )
+    adjusted = " after adjusting for several sets" * (scores["p_adjusted"] != scores["p_value"])
+    return f"{base}, {tuned}, {p_text(scores['p_adjusted'])}{adjusted}"
+
+
+def verdict(scores: dict[str, Any]) -> str:
+    if scores["verdict"] == "noise":
+        if not scores["gained"] + scores["lost"]:
+            return "No problem changed its score."
+        return "The difference may be noise."
+    if scores["cut_offs_could_explain"]:
+        direction = "higher" if scores["verdict"] == "better" else "lower"
+        return f"The tuned model scores {direction}, but cut-offs could explain it."
+    return f"The tuned model is {scores['verdict']}."
+
+
+def warnings(metrics: dict[str, Any]) -> list[str]:
+    found = [_lost_fine_tune(metrics["merge"])]
+    for name, scores in metrics["sets"].items():
+        found += [f"{name}: {warning}" for warning in _set_warnings(scores, metrics["data"])]
+    for name, source in (metrics["data"] or {}).get("sources", {}).items():
+        lost = sum(source["dropped"].get(reason, 0) for reason in ("too_long", "bad_row"))
+        if lost > _SHARE_WORTH_A_WARNING * source["rows"]:
+            found.append(f"{lost:,} of {source['rows']:,} rows of {name} were too long or broken.")
+    return list(filter(None, found))
+
+
+def _lost_fine_tune(merge: dict[str, Any] | None) -> str | None:
+    if merge is None or merge["survived"]:
+        return None
+    facts = f"it kept {percent(merge['total']['kept'])} of the update"
+    if None not in (merge["written_loss"], merge["adapter_loss"]):
+        facts += (
+            f", and its held-out loss is {merge['written_loss']:.3f} against the adapter's "
+            f"{merge['adapter_loss']:.3f}"
+        )
+    mend = "Serve the adapter unmerged."
+    if merge["rounding"] == "nearest":
+        mend = "Set merge.rounding: stochastic."
+    elif merge["dtype"] == "fp8":
+        mend = "Set merge.dtype: bf16."
+    return f"The fine-tune did not survive in the written model: {facts}. {mend}"
+
+
+def _set_warnings(scores: dict[str, Any], data: dict[str, Any] | None) -> list[str]:
+    found, replies = [], scores["problems"] * scores["samples"]
+    for model in ("base", "tuned"):
+        outcomes = scores[model]["outcomes"]
+        is_behind = (model == "base") == (scores["difference"] > 0)
+        matters = is_behind and scores["cut_offs_could_explain"] and outcomes["cut_off"]
+        if matters or outcomes["cut_off"] > _SHARE_WORTH_A_WARNING * replies:
+            found.append(
+                f"{outcomes['cut_off']:,} of the {model} model's {replies:,} replies were cut off. "
+                "Raise eval.max_new_tokens, unless they only repeat themselves."
+            )
+        if outcomes["timeout"]:
+            found.append(
+                f"{outcomes['timeout']:,} of the {model} model's answers could not be graded in "
+                "time, and count as not correct. Raise eval.grading_seconds."
+            )
+    if dropped := sum((scores["source"] or {}).get("dropped", {}).values()):
+        found.append(f"{dropped:,} rows have no usable problem or gold answer, and are not scored.")
+    overlap = scores["overlap"]
+    if overlap and overlap["problems"] and not (data or {}).get("overlap_dropped"):
+        found.append(
+            f"{overlap['problems']:,} of its problems also occur in the training data, which can "
+            "inflate the tuned score. Set data.overlap: drop."
+        )
+    return found

@@ -2,7 +2,7 @@ PYTHON ?= python3
 CORES ?= all
 BIN := .venv/bin
 
-.PHONY: run env test lint cluster cluster-stop
+.PHONY: run env trackers test lint cluster cluster-stop
 
 run: env
 	@$(BIN)/snakemake --cores $(CORES) all
@@ -11,13 +11,16 @@ run: env
 env:
 	@envs/install.sh "$(PYTHON)" .venv main
 
+trackers:
+	@envs/install.sh "$(PYTHON)" .venv main trackers
+
 test:
-	@envs/install.sh "$(PYTHON)" .venv main dev
+	@envs/install.sh "$(PYTHON)" .venv main dev trackers
 	@envs/install-slurm.sh || true
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 lint:
-	@envs/install.sh "$(PYTHON)" .venv main dev
+	@envs/install.sh "$(PYTHON)" .venv main dev trackers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -21,7 +21,7 @@ else:
     INVOCATION = Invocation.join(ROOT)
 
 USES_CONDA = "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}
-ENVIRONMENT = INVOCATION.conda_environment(write=USES_CONDA)
+ENVIRONMENT = INVOCATION.conda_environment()
 
 
 wildcard_constraints:

@@ -17,3 +17,4 @@ show-failed-logs: true
 # Without this, Snakemake asks for 1,000 MB wherever the config sets no memory_gb.
 default-resources:
   mem_mb: 0
+  disk_mb: 0

@@ -9,7 +9,7 @@ from snaketune.config.cluster import ClusterConfig, minutes
 def slurm_resources(cluster: ClusterConfig, name: str) -> dict[str, str | int]:
     stage = cluster.stage(name)
     nodes = cluster.nodes if name == "train" else 1
-    flags = [word for flag in stage.sbatch_flags or [] for word in shlex.split(flag)]
+    flags = shlex.split(" ".join(stage.sbatch_flags or []))
     # The executor's own `gpu` resource can split GPUs unevenly over the nodes.
     if gpus := cluster.gpus_for(name):
         flags.append(f"--gpus-per-node={f'{stage.gpu_type}:' if stage.gpu_type else ''}{gpus}")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -59,6 +60,12 @@ class Resources(Section):
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("sbatch_flags")
+    @classmethod
+    def _closes_its_quotes(cls, flags: list[str] | None) -> list[str] | None:
+        shlex.split(" ".join(flags or []))
+        return flags
 
 
 class Stage(Resources):

@@ -16,11 +16,12 @@ from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.loading import load_config
 from snaketune.errors import UserError
-from snaketune.files import write_text
+from snaketune.files import hash_json, write_text
 from snaketune.plan.graph import Graph
 from snaketune.plan.pipeline import build_pipeline
 from snaketune.plan.results import Results
 from snaketune.plan.schedule import Request, schedule
+from snaketune.plan.train_steps import read_pins
 from snaketune.store.plan import Plan
 from snaketune.store.survey import Survey
 
@@ -129,15 +130,15 @@ class Invocation:
         setup = ["set +u", *settings.setup] if settings and settings.setup else []
         return "\n".join([*setup, f"{library} {shlex.join(words)}"])
 
-    def conda_environment(self, write: bool) -> str:
+    def conda_environment(self) -> str:
         """envs/main.txt in the form that `--sdm conda` needs."""
-        path = (_RUNS / "main.yaml").absolute()
-        if write:
-            lines = (self._root / "envs/main.txt").read_text().splitlines()
-            pins = [line for line in lines if line and not line.startswith("#")]
+        pins = read_pins(self._root / "envs/main.txt")
+        path = (_RUNS / f"main-{hash_json(pins)[:8]}.yaml").absolute()
+        if not path.exists():
             packages = ["python=3.11", "pip", {"pip": pins}]
             channels = ["conda-forge", "nodefaults"]
-            write_text(path, yaml.safe_dump({"channels": channels, "dependencies": packages}))
+            with _stopping_on_mistakes():
+                write_text(path, yaml.safe_dump({"channels": channels, "dependencies": packages}))
         return str(path)
 
 

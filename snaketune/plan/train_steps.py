@@ -112,10 +112,14 @@ def start_folder(config: Config) -> Path:
 
 
 def _add_environment(graph: Graph, pins: Path) -> Made:
-    lines = (line.partition("#")[0].strip() for line in pins.read_text().splitlines())
     settings = {
-        "packages": sorted(filter(None, lines)),
+        "packages": read_pins(pins),
         "python": f"{sysconfig.get_python_version()} {sysconfig.get_platform()}",
     }
     step = Step(f"environment.{pins.stem}", "environment", ENVIRONMENT_VERSION, settings, {})
     return graph.add("download", step).output()
+
+
+def read_pins(file: Path) -> list[str]:
+    lines = (line.partition("#")[0].strip() for line in file.read_text().splitlines())
+    return sorted(filter(None, lines))

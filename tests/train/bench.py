@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from train import recording, reference, toys
 
 from snaketune.cluster.launch import launch_ranks
-from train import recording, reference, toys
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 import torch
+from train.bench import ROOT, Bench
 
 from snaketune.files import hash_file
 from snaketune.store.locks import Lock
-from train.bench import ROOT, Bench
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ importing torch on every rank takes longer than training these models.
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -16,6 +17,7 @@ from snaketune.train.engine import rank_in, world
 from snaketune.train.loop import Loop
 from snaketune.train.rank import join_ranks, new_engine
 from snaketune.train.spec import Spec
+from snaketune.weights.checkpoint import Checkpoint
 
 # The first step, and the first one that has fewer samples than ranks.
 RECORDED_STEPS = (1, 3)
@@ -38,7 +40,15 @@ class RecordingLoop(Loop):
 def record(job):
     spec = Spec.from_job(job)
     spec.logs.mkdir(parents=True, exist_ok=True)
-    loop = RecordingLoop(spec, new_engine(spec, pick_device(spec.device)))
+    sizes, real_read = [], Checkpoint.read
+
+    def counted_read(*arguments):
+        sizes.append((tensor := real_read(*arguments)).numel())
+        return tensor
+
+    with mock.patch.object(Checkpoint, "read", counted_read):
+        loop = RecordingLoop(spec, new_engine(spec, pick_device(spec.device)))
+    (spec.output / f"values-read-{rank_in(world())}").write_text(str(sum(sizes)))
     loop.run()
     if loop.is_leader:
         loop.write_results()

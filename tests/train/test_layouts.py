@@ -1,7 +1,6 @@
 """Every model and layout must give the gradients and losses of plain transformers with PEFT."""
 
 import pytest
-
 from train import recording, toys
 from train.bench import adapter
 
@@ -63,6 +62,16 @@ def torch_runs(bench, tmp_path_factory):
 @pytest.mark.parametrize("name", TORCH_LAYOUTS)
 def test_four_torch_ranks_match_the_reference(bench, torch_runs, name):
     bench.assert_matches(TORCH_LAYOUTS[name][0], torch_runs / name)
+
+
+def test_each_rank_reads_only_its_own_slice(torch_runs, colossal_runs):
+    def most_read(output):
+        return max(int(file.read_text()) for file in output.glob("values-read-*"))
+
+    whole = most_read(torch_runs / "data-parallel")
+    assert most_read(torch_runs / "full-shard") == pytest.approx(whole / 4, rel=0.01)
+    assert most_read(torch_runs / "experts") < 0.6 * whole
+    assert most_read(colossal_runs / "pipeline-and-experts") < 0.45 * whole
 
 
 def test_the_starved_model_really_leaves_experts_and_ranks_idle(bench):

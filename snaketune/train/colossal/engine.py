@@ -149,7 +149,9 @@ class ZeroEngine(ColossalEngine):
     def restore(self, factor: Factor, tensors: list[torch.Tensor], step: int) -> None:
         master, group = self._master(factor), self.copies(factor)
         padding = len(master) * size_of(group) - factor.parameter.numel()
-        slices = [pad(tensor.flatten(), (0, padding)).view(size_of(group), -1) for tensor in tensors]
+        slices = [
+            pad(tensor.flatten(), (0, padding)).view(size_of(group), -1) for tensor in tensors
+        ]
         own = [rows[dist.get_rank(group)] for rows in slices]
         restore_parameter(self.optimiser, master, own, step)
         factor.parameter.data.copy_(tensors[0])

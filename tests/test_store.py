@@ -1,0 +1,211 @@
+"""The store and the scheduler, on a toy pipeline: source -> cast -> train -> merge."""
+
+import os
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from snaketune.errors import UserError
+from snaketune.files import read_json, write_json
+from snaketune.plan.graph import Graph
+from snaketune.plan.schedule import Request, schedule
+from snaketune.store import local
+from snaketune.store.local import describe_local
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product
+from snaketune.store.runner import run_step
+from snaketune.store.step import Local, Made, Step
+from snaketune.store.survey import Survey
+
+
+class Toy:
+    def __init__(self, folder):
+        self.folder, self.store, self.source = folder, folder / "store", folder / "source.txt"
+        self.source.write_text("weights")
+        self.contents = {}
+        """What a step writes, if not its own name."""
+
+    def plan(self, lr=1, parts=1, **request):
+        graph = Graph()
+        source = {"model": describe_local(self.source, self.store)}
+        cast = graph.add("cast", Step("cast", "cast", 1, {}, source, parts=parts))
+        train = Step("train", "train", 1, {"lr": lr}, {"model": cast.output()}, repeatable=False)
+        graph.add("train", train)
+        base = Step("generate", "generate", 1, {}, {"model": cast.output()}, repeatable=False)
+        graph.link("base", graph.add("evaluate", base))
+        merge = Step("merge", "merge", 1, {}, {"adapter": train.output()})
+        graph.link("merged", graph.add("merge", merge))
+        graph.link("adapter", train)
+        plan = Plan(os.urandom(4).hex(), self.store, {}, graph.steps, graph.links)
+        schedule(graph, plan, Request(**request), Survey(plan))
+        plan.write(self.folder / f"{plan.run}.json")
+        return plan
+
+    def step(self, plan, name, part=0, work=None, finish=None):
+        def write(job):
+            (job.output / f"{job.part}.txt").write_text(self.contents.get(name, name))
+
+        flags = ["--plan", str(self.folder / f"{plan.run}.json"), "--step", name]
+        run_step([*flags, "--part", str(part)], work or write, finish)
+
+    def run(self, **options):
+        plan = self.plan(**options)
+        for name in plan.waits:
+            self.step(plan, name)
+        return list(plan.waits)
+
+    def product(self, name):
+        return Product(self.store, self.plan().step(name).product)
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path)
+
+
+@pytest.fixture
+def built(toy):
+    assert toy.run() == ["cast", "train", "generate", "merge"]
+    return toy
+
+
+def interrupt(job):
+    (job.state / "checkpoint").write_text("half way")
+    raise KeyboardInterrupt
+
+
+def test_the_key_of_a_step_never_changes():
+    inputs = {"model": Made("cast-0123", "part"), "data": Local("/any/where", "abcd")}
+    step = Step("a-name", "train", 1, {"lr": 0.0001, "targets": ["q"]}, inputs)
+    assert step.product == "train-2a4ad0b25262ddddd146"
+    assert replace(step, name="b", options={"nodes": 2}, parts=3).product == step.product
+
+
+def test_a_new_setting_reruns_only_what_follows_and_the_old_one_stays_free(built):
+    assert built.run() == []
+    assert built.run(lr=2) == ["train", "merge"]
+    assert built.run(lr=1) == []
+
+
+def test_content_counts_and_names_times_and_places_do_not(built, tmp_path):
+    built.source = built.source.rename(tmp_path / "renamed.txt")
+    built.store = built.store.rename(tmp_path / "moved")
+    for path in tmp_path.rglob("*"):
+        os.utime(path)
+    assert built.run() == []
+    built.source.write_text("Weights")
+    assert len(built.run()) == 4
+
+
+def test_a_deleted_intermediate_is_rebuilt_only_when_needed_and_disturbs_nothing_else(built):
+    built.product("cast").set_aside()
+    assert built.run() == []
+    assert built.run(lr=2) == ["cast", "train", "merge"]
+    assert built.run() == []
+
+
+def test_a_stage_rebuilt_to_other_bytes_makes_all_its_followers_stale(built):
+    built.contents["cast"] = "other bytes"
+    assert built.run(targets=["cast"], redo=["cast"]) == ["cast"]
+    assert built.run(targets=["merge"]) == ["train", "merge"]
+    assert built.run() == ["generate"]
+
+
+def test_followers_of_a_retrained_adapter_look_again_in_the_same_run(built):
+    (built.product("train").output / "0.txt").write_text("cut")
+    built.contents["train"] = "other bytes"
+    assert built.run() == ["train", "merge"]
+    assert built.run() == []
+
+
+def test_a_redo_reaches_the_followers_and_sets_the_old_products_aside(built):
+    built.contents["train"] = "again"
+    assert built.run(redo=["train"]) == ["train", "merge"]
+    kept = sorted(path.read_text() for path in built.store.glob("set-aside/*/output/0.txt"))
+    assert kept == ["merge", "train"]
+    assert (built.product("train").output / "0.txt").read_text() == "again"
+
+
+def test_omitting_a_stage_leaves_out_its_followers_too(toy):
+    assert toy.run(omit=["train"]) == ["cast", "generate"]
+
+
+def test_state_survives_a_restart_even_of_a_redo_but_not_other_inputs(built):
+    plan, checkpoint = built.plan(redo=["train"]), built.product("train").state / "checkpoint"
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            built.step(plan, "train", work=interrupt)
+    assert len(list(built.store.glob("set-aside/*"))) == 1
+    assert built.product("train").manifest() is None
+    built.run()
+    assert checkpoint.exists()
+    built.contents["cast"] = "other bytes"
+    built.run(targets=["cast"], redo=["cast"])
+    built.run()
+    assert not checkpoint.exists()
+
+
+def test_the_last_part_to_finish_seals_the_product(toy):
+    plan, finished = toy.plan(parts=3), []
+    for part in (2, 0, 1):
+        assert toy.product("cast").manifest() is None
+        toy.step(plan, "cast", part, finish=finished.append)
+    assert len(finished) == 1
+    assert list(toy.product("cast").manifest()["files"]) == ["0.txt", "1.txt", "2.txt"]
+
+
+def test_two_runs_that_share_a_store_build_a_product_once(toy):
+    calls = []
+
+    def slow(job):
+        calls.append(job)
+        time.sleep(0.3)
+
+    runs = [threading.Thread(target=toy.step, args=(toy.plan(), "cast", 0, slow)) for _ in range(2)]
+    for run in runs:
+        run.start()
+    for run in runs:
+        run.join()
+    assert len(calls) == 1
+    assert toy.product("cast").manifest()
+
+
+def test_a_file_edited_while_the_job_queued_is_not_read(toy):
+    plan = toy.plan()
+    toy.source.write_text("edited")
+    with pytest.raises(UserError, match=r"source\.txt has changed"):
+        toy.step(plan, "cast", work=lambda job: pytest.fail("the edited file was read"))
+
+
+def test_work_on_a_file_that_was_edited_meanwhile_is_not_resumed(toy):
+    def work(job):
+        (job.state / "shard").touch()
+        toy.source.write_text("edited")
+
+    with pytest.raises(UserError, match="has changed"):
+        toy.step(toy.plan(), "cast", work=work)
+    toy.source.write_text("weights")
+    toy.run()
+    assert not (toy.product("cast").state / "shard").exists()
+
+
+def test_a_large_file_is_hashed_once_until_it_changes_even_with_its_time_restored(toy, monkeypatch):
+    monkeypatch.setattr(local, "REMEMBER_FROM_BYTES", 1)
+    monkeypatch.setattr(local, "SETTLED_AFTER_NS", 0)
+    first, status = describe_local(toy.source, toy.store), toy.source.stat()
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "hash_file", lambda path: pytest.fail("hashed again"))
+        assert describe_local(toy.source, toy.store) == first
+    time.sleep(0.02)
+    toy.source.write_text("Weights")
+    os.utime(toy.source, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert describe_local(toy.source, toy.store) != first
+
+
+def test_a_product_of_a_newer_format_is_refused_not_overwritten(built):
+    path = built.product("train").manifest_path
+    write_json(path, read_json(path) | {"format": 99})
+    with pytest.raises(UserError, match="newer snaketune"):
+        built.run()

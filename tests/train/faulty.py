@@ -1,0 +1,42 @@
+"""python faulty.py JOB_FILE FAULT STEP RANK
+
+The real worker, with one rank that meets a fault at one step.
+"""
+
+import os
+import signal
+import sys
+import time
+
+from snaketune.train import checkpoints, worker
+from snaketune.train.loop import Loop
+
+FAULT, STEP, RANK = sys.argv[2], int(sys.argv[3]), sys.argv[4]
+real_step, real_save = Loop.train_step, checkpoints.save_file
+
+
+def hang_here():
+    time.sleep(120)
+
+
+def half_a_save(tensors, path):
+    real_save(tensors, path)
+    os.truncate(path, path.stat().st_size // 2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train_step(loop, step):
+    if step == STEP and os.environ["RANK"] == RANK:
+        if FAULT == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif FAULT == "kill-in-save":
+            checkpoints.save_file = half_a_save
+        elif FAULT == "hang":
+            hang_here()
+        else:
+            raise RuntimeError("the planted error")
+    return real_step(loop, step)
+
+
+Loop.train_step = train_step
+worker.main()

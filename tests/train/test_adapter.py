@@ -1,0 +1,138 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from safetensors.torch import load_file
+from train import reference, toys
+from train.bench import ROOT, adapter, rows
+from transformers import AutoModelForCausalLM
+
+from snaketune.data.samples import Samples
+from snaketune.errors import UserError
+from snaketune.train.held_out import held_out_loss
+from snaketune.train.launch import launch_training
+
+pytestmark = pytest.mark.xdist_group("layouts")
+
+
+def script(name, *arguments):
+    command = [sys.executable, ROOT / f"scripts/{name}.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def plain(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def divergence(model, other, tokens):
+    ours, theirs = (m(input_ids=tokens).logits.log_softmax(-1).detach() for m in (model, other))
+    return (ours.exp() * (ours - theirs)).sum(-1).mean()
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe", "llama", "gpt2"])
+def test_the_adapter_loads_in_plain_peft_and_its_merge_in_plain_transformers(bench, tmp_path, kind):
+    base, merged, output = tmp_path / "bf16", tmp_path / "merged", tmp_path / "run"
+    script("cast", "--input-fp8-hf-path", bench.model(kind), "--output-bf16-hf-path", base)
+    launch_training(toys.make_job(base, bench.samples, output))
+    script(
+        "merge", "--base", bench.model(kind), "--adapter", output / "adapter", "--output", merged
+    )
+
+    adapted = PeftModel.from_pretrained(plain(base), output / "adapter")
+    validation, ours = Samples(bench.samples / "validation"), rows(output)[-1]["validation_loss"]
+    assert reference.mean_loss(adapted, validation, range(3)).item() == pytest.approx(
+        ours, abs=1e-4
+    )
+    tokens = torch.from_numpy(Samples(bench.samples / "train")[0][0])[None]
+    assert divergence(adapted, plain(merged), tokens) < 0.05 * divergence(
+        adapted, plain(base), tokens
+    )
+    written = held_out_loss(merged, validation, torch.device("cpu"), "fp32", False)
+    assert written == pytest.approx(reference.mean_loss(plain(merged), validation, range(3)).item())
+
+
+def test_routers_and_the_head_stay_frozen_and_each_expert_has_its_own_keys(bench, tmp_path):
+    launch_training(toys.make_job(bench.model("deepseek_v3"), bench.samples, tmp_path, max_steps=1))
+    names = set(adapter(tmp_path))
+    assert "base_model.model.model.layers.3.mlp.experts.7.up_proj.lora_A.weight" in names
+    assert not [name for name in names if ".gate." in name or "lm_head" in name]
+
+
+def test_first_values_depend_on_the_seed_and_the_name_alone(bench, tmp_path):
+    def first_a(folder, targets, seed=0):
+        settings = {"max_steps": 1, "lora": {"targets": targets}, "weight_decay": 0}
+        job = toys.make_job(bench.model("llama"), bench.samples, tmp_path / folder, **settings)
+        job.settings["seed"] = seed
+        launch_training(job)
+        # B starts at zero, so the first step leaves A as it was.
+        return adapter(job.output)["base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"]
+
+    alone = first_a("alone", "v_proj")
+    assert torch.equal(alone, first_a("among", "all-linear"))
+    assert not torch.equal(alone, first_a("other", "v_proj", seed=1))
+    assert alone[0, :3].tolist() == pytest.approx([-0.14816844, -0.02763273, 0.00270573], abs=1e-7)
+
+
+def test_the_same_settings_give_the_same_losses_in_every_release(bench, tmp_path):
+    """If this must change, so must the train step's version."""
+    job = toys.make_job(bench.model("deepseek_v3"), bench.samples, tmp_path, max_steps=4)
+    launch_training(job)
+    assert [row["loss"] for row in rows(tmp_path)[1:]] == pytest.approx(
+        [6.83339, 6.76126, 6.99114, 6.38476], abs=1e-4
+    )
+
+
+def test_a_misspelt_target_is_named(bench, tmp_path):
+    job = toys.make_job(bench.model("llama"), bench.samples, tmp_path, lora={"targets": "qproj"})
+    with pytest.raises(UserError, match="no layer 'qproj'.*Did you mean 'q_proj'"):
+        launch_training(job)
+
+
+@pytest.mark.parametrize(("other", "message"), [("gpt2", "not a linear layer"), ("qwen3", "shape")])
+def test_another_models_adapter_is_refused(bench, tmp_path, other, message):
+    start = bench.job(other, tmp_path).inputs["start"]
+    with pytest.raises(UserError, match=message):
+        launch_training(toys.make_job(bench.model("llama"), bench.samples, tmp_path, start))
+
+
+def test_a_rank_that_contradicts_the_starting_adapter_is_refused(bench, tmp_path):
+    with pytest.raises(UserError, match=r"lora\.rank is 8, but .* has 4"):
+        bench.job("llama", tmp_path, lora={"rank": 8})
+
+
+def test_asking_for_a_gpu_never_falls_back_to_the_cpu(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    job = bench.job("llama", tmp_path, cluster={"device": "auto", "gpus_per_node": 1})
+    with pytest.raises(UserError, match="sees 0 GPUs"):
+        launch_training(job)
+
+
+def test_metrics_reach_both_trackers_and_a_trace_is_recorded(bench, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    launch_training(bench.job("llama", tmp_path, log_to="tensorboard, wandb", profile_steps=2))
+    logs = tmp_path / "state/logs"
+    scalars = EventAccumulator(str(logs / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in scalars] == pytest.approx(bench.reference("llama").losses)
+    [run] = logs.glob("wandb/offline-run-*/*.wandb")
+    assert run.read_bytes().count(b"grad_norm") >= 10
+    events = json.loads((logs / "trace-rank-0.json").read_text())["traceEvents"]
+    assert sum(event["name"].startswith("ProfilerStep") for event in events) == 2
+
+
+def test_the_script_trains_without_snakemake_and_guards_its_output(bench, tmp_path):
+    config, output = tmp_path / "run.yaml", tmp_path / "output"
+    flags = ["--config", config, "--model", bench.model("llama"), "--samples", bench.samples]
+    config.write_text(yaml.safe_dump(toys.config_values(max_steps=2)))
+    done = script("train", *flags, "--output", output)
+    assert "step 2 of 2, loss" in done.stderr
+    assert "tokens/s" in done.stderr
+    assert load_file(output / "adapter/adapter_model.safetensors")
+    config.write_text(yaml.safe_dump(toys.config_values(max_steps=2, lr=1)))
+    assert "holds a run with another lr" in script("train", *flags, "--output", output).stderr

@@ -1,0 +1,113 @@
+"""What a step consists of, and which layouts are refused."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from train import toys
+
+from snaketune.config.loading import load_config
+from snaketune.data.samples import Samples, SampleWriter
+from snaketune.errors import UserError
+from snaketune.plan.layout import check_layout
+from snaketune.train.experts import Groups
+from snaketune.train.packing import pack
+from snaketune.train.schedule import Schedule
+from snaketune.train.spec import Spec
+
+R1 = {"model_type": "deepseek_v3", "n_routed_experts": 256, "num_hidden_layers": 61}
+
+
+def schedule(samples, **train):
+    job = toys.make_job(Path(), Path(), Path(), **{"max_steps": None} | train)
+    return Schedule(Spec.from_job(job), samples)
+
+
+@pytest.mark.parametrize(
+    ("train", "steps"),
+    [
+        ({}, 3),
+        ({"epochs": 2}, 6),
+        ({"epochs": 0.5}, 2),
+        ({"max_steps": 7}, 7),
+        ({"epochs": 2, "max_steps": 7}, 6),
+        ({"epochs": 2, "max_steps": 5}, 5),
+    ],
+)
+def test_the_run_ends_at_the_nearer_limit(train, steps):
+    assert schedule(9, **train).steps == steps
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order():
+    plan = schedule(9, epochs=2)
+    first, second = (
+        [i for step in steps for i in plan.samples(step)] for steps in ([1, 2, 3], [4, 5, 6])
+    )
+    assert sorted(first) == sorted(second) == list(range(9))
+    assert first != second
+
+
+def test_the_rate_warms_up_and_falls_along_a_cosine():
+    plan = schedule(9, lr=1e-4, max_steps=224, warmup_steps=8)
+    rates = [plan.lr(step) for step in (1, 8, 116, 224)]
+    assert rates == pytest.approx([1.25e-5, 1e-4, 5.5e-5, 1e-5])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_passes(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    count, ranks, next_token, trained = random.integers(1, 30), random.integers(1, 9), 1, []
+    with SampleWriter(tmp_path) as writer:
+        for length in random.integers(2, 50, count):
+            tokens, mask = np.arange(next_token, next_token + length), random.random(length) < 0.6
+            mask[0], mask[-1] = False, True
+            writer.add(tokens, mask)
+            next_token, trained = next_token + length, [*trained, *tokens[mask]]
+    cpu = torch.device("cpu")
+    shares = [pack(Samples(tmp_path), range(count), cpu, 40, r, ranks) for r in range(ranks)]
+    passes = [batch for share in shares for batch in share]
+    assert len(set(map(len, shares))) == 1
+    assert sorted(torch.cat([batch.targets for batch in passes]).tolist()) == trained
+    for batch in passes:
+        assert sum(batch.lengths) <= 40 or len(batch.lengths) == 1
+        assert torch.equal(batch.tokens[0, batch.predictors] + 1, batch.targets)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(16, 32), (3, 32), (16, 5)])
+def test_the_grouped_matmul_equals_the_loop_with_idle_experts_and_odd_ranks(outputs, inputs):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    groups = Groups(torch.tensor([0, 5, 0, 18, 0], device=device))
+    x = torch.randn(23, inputs, device=device).bfloat16().requires_grad_()
+    matrices = torch.randn(5, outputs, inputs, device=device).bfloat16().requires_grad_()
+    results = []
+    for multiply in (groups.grouped, groups.looped):
+        y = multiply(x, matrices)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, matrices])])
+    for fast, plain in zip(*results, strict=True):
+        assert (fast - plain).float().norm() < 0.01 * plain.float().norm()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "train", "message"),
+    [
+        (
+            {"nodes": 3, "gpus_per_node": 8},
+            {"parallel": {"experts": 6}},
+            r"256 experts do not divide among 6 ranks.*\{shard: 1, experts: 8, pipeline: 1\}",
+        ),
+        (
+            {"nodes": 14, "gpus_per_node": 8},
+            {"engine": "colossalai", "parallel": {"experts": 8, "pipeline": 3}},
+            r"112 ranks.*experts: 8, pipeline: 2\}; or keep the layout and set cluster.nodes to 15",
+        ),
+        ({"gpus_per_node": 4}, {"parallel": {"shard": 8}}, r"\{shard: 4,.*cluster.nodes to 2"),
+        ({"gpus_per_node": 4}, {"parallel": {"pipeline": 2}}, "needs train.engine: colossalai"),
+        ({"gpus_per_node": 2, "ranks_per_node": 4}, {}, "a GPU of its own"),
+        ({}, {"engine": "colossalai", "parallel": {"zero": 1}}, "needs `precision: bf16`"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_the_nearest_that_can(cluster, train, message):
+    config = load_config(toys.config_values(cluster=cluster | {"device": "auto"}, **train))
+    with pytest.raises(UserError, match=message):
+        check_layout(config, R1)

@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from snaketune.evaluate.graphs import Graphs
 
 # Not cuDNN's, which compiles anew for every length.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def open_batch(model: Any, size: int) -> "Batch":
@@ -65,7 +65,7 @@ class Batch:
     def _forward(
         self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any
     ) -> torch.Tensor:
-        with sdpa_kernel(_ATTENTION):
+        with sdpa_kernel(ATTENTION_KERNELS):
             return self._model(
                 input_ids=ids,
                 attention_mask=mask,

@@ -1,0 +1,139 @@
+import random
+
+import pytest
+import torch
+import transformers
+
+from snaketune.errors import UserError
+from snaketune.evaluate.batches import SlotBatch, open_batch
+from snaketune.evaluate.decoding import Decoder, sample
+from snaketune.evaluate.records import Request
+from snaketune.models.loading import load_model
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    # Large enough for the context, not only the last token, to decide the next.
+    "initializer_range": 0.3,
+}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SMALL),
+    "sliding window": lambda: transformers.MistralConfig(**SMALL, sliding_window=6),
+    "learned positions": lambda: transformers.GPT2Config(
+        vocab_size=96, n_embd=64, n_layer=2, n_head=4, initializer_range=0.3
+    ),
+    "experts": lambda: transformers.Qwen3MoeConfig(
+        **SMALL, moe_intermediate_size=32, num_experts=4, num_experts_per_tok=2
+    ),
+}
+
+
+def build(kind, device="cpu"):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]()).to(device).eval()
+
+
+def some_requests(count, longest_reply=14):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(96), k=rng.randint(1, 20)) for _ in range(count)]
+    return [
+        Request(index, 0, "", prompt, index, rng.randint(1, longest_reply))
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def replies(decoder, requests):
+    return {request.problem: tokens for request, tokens in decoder.run(requests)}
+
+
+def never(tokens):
+    return False
+
+
+def assert_greedy(model, requests, found):
+    """Each token is the likeliest when its reply is read alone, with no cache and no padding."""
+    assert len(found) == len(requests)
+    for request in requests:
+        tokens = found[request.problem]
+        assert len(tokens) == request.max_new_tokens
+        with torch.no_grad():
+            ids = torch.tensor([request.tokens + tokens[:-1]], device=model.device)
+            logits = model(ids, use_cache=False).logits[0, -len(tokens) :]
+        chosen = logits[range(len(tokens)), tokens]
+        assert (logits.amax(-1) - chosen).max() < 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_rows_that_come_and_go_get_the_replies_they_would_get_alone(kind, device):
+    model, requests = build(kind, device), some_requests(23)
+    assert isinstance(open_batch(model, 5), SlotBatch) == (kind != "sliding window")
+    assert_greedy(model, requests, replies(Decoder(model, 5, never), requests))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_deepseek_s_latent_attention_decodes_right(tiny_deepseek, device):
+    model = load_model(tiny_deepseek, torch.device(device), torch.float32)
+    requests = some_requests(9, longest_reply=8)
+    assert_greedy(model, requests, replies(Decoder(model, 4, never), requests))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_cache_grows_under_long_replies(device):
+    model, requests = build("llama", device), some_requests(30, longest_reply=600)
+    assert_greedy(model, requests, replies(Decoder(model, 20, never), requests))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_group_gives_the_same_replies_whatever_ran_before_it(device, temperature):
+    # bf16 has the coarse rounding that would show a difference.
+    model = build("llama", device).to(torch.bfloat16 if device == "cuda" else torch.float32)
+    group = some_requests(12, longest_reply=40)
+    used = Decoder(model, 5, never, temperature, 0.9)
+    replies(used, [Request(0, 0, "", [7] * 300, 0, 5)] * 5)
+    assert replies(used, group) == replies(Decoder(model, 5, never, temperature, 0.9), group)
+
+
+def test_a_sampled_reply_depends_on_its_own_seed_and_not_on_the_batch():
+    model, requests = build("llama"), some_requests(8)
+    alone = replies(Decoder(model, 1, never, 1.0), requests)
+    assert replies(Decoder(model, 8, never, 1.0), requests[::-1]) == alone
+    reseeded = [
+        Request(r.problem, 0, "", r.tokens, r.seed + 99, r.max_new_tokens) for r in requests
+    ]
+    assert replies(Decoder(model, 8, never, 1.0), reseeded) != alone
+
+
+def test_a_reply_stops_at_its_end_token():
+    model, requests = build("llama"), some_requests(8, longest_reply=40)
+    whole = replies(Decoder(model, 3, never), requests)
+    end = max(whole.values(), key=len)[3]
+    stopped = replies(Decoder(model, 3, lambda tokens: tokens[-1] == end), requests)
+    assert stopped == {k: t[: t.index(end) + 1] if end in t else t for k, t in whole.items()}
+    assert stopped != whole
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.6, 0.95), (2, 0.5), (1e-30, 1)])
+def test_sampling_has_the_distribution_of_transformers_own_warpers(temperature, top_p):
+    logits = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)) * 2
+    draws = (torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000
+    tokens = sample(logits.expand(len(draws), -1), draws, temperature, top_p)
+    warped = transformers.TopPLogitsWarper(top_p)(None, logits.double() / temperature)
+    shares = tokens.bincount(minlength=30) / len(draws)
+    torch.testing.assert_close(shares.double(), warped.softmax(-1)[0], atol=1e-4, rtol=0)
+
+
+def test_a_diverged_model_is_an_error_and_not_a_wrong_answer():
+    model = build("llama")
+    model.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(UserError, match="NaN"):
+        replies(Decoder(model, 2, never), some_requests(2))

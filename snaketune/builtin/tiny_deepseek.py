@@ -194,9 +194,7 @@ def _random_tensors(spec: Spec) -> Iterator[tuple[Spec, np.ndarray]]:
     if spec.dtype == "F32":
         yield spec, values
     elif spec.dtype == "BF16":
-        bits = np.empty(spec.shape, np.uint16)
-        floats.nearest_bf16(values, bits)
-        yield spec, bits
+        yield spec, floats.narrow(values, "BF16")
     else:
         rows, columns = (np.arange(side) for side in spec.shape)
         largest = np.maximum.reduceat(np.abs(values), rows[::BLOCK], axis=0)

@@ -150,7 +150,7 @@ class Checkpoint:
         if not block_sizes:
             by_blocks = scale.name.endswith("_inv")
             block_sizes = [(128, 128) if by_blocks else (1, columns), (rows, columns)]
-        choices = [Blocks(weight.shape, *size) for size in block_sizes]
+        choices = [Blocks(weight.shape, *map(min, size, (rows, columns))) for size in block_sizes]
         for blocks in choices:
             if _fits(scale.shape, blocks.grid_shape):
                 return Scale(scale, blocks)

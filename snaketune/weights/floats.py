@@ -1,7 +1,6 @@
 """Conversions between float32 and the raw bits of narrower floats.
 
-They are done as integer arithmetic on tiles that fit the CPU's cache, which is many times
-faster than torch's fp8 conversion.
+numpy has no bf16 or fp8, and torch converts fp8 slowly, so they are done as integer arithmetic.
 """
 
 import numpy as np
@@ -53,54 +52,42 @@ def scaled_fp8(codes: np.ndarray, scales: np.ndarray | np.float32) -> np.ndarray
     return values
 
 
-def nearest_bf16(values: np.ndarray, out: np.ndarray) -> None:
-    """Round to nearest, ties to even. Overwrites `values`."""
-    wide = values.view(np.uint32)
-    odd = wide >> 16
-    odd &= 1
-    wide += odd
-    wide += 0x7FFF
-    wide >>= 16
-    np.copyto(out, wide, casting="unsafe")
-
-
 def narrow(values: np.ndarray, dtype: str, random: np.ndarray | None = None) -> np.ndarray:
     """The bits of `values` in `dtype`, which must be able to hold them. Overwrites `values`.
 
     With 16 `random` bits a value, each goes to one of its two neighbours with the odds that make
-    its expected value exact. Without, it goes to the nearest.
+    its expected value exact. Without, it goes to the nearest, and a tie to the even one.
     """
+    wide = values.view(np.uint32)
     if dtype == "F32":
-        return values.view(np.uint32)
+        return wide
+    if dtype == "BF16":
+        return _drop_bits(wide, 16, random).astype(np.uint16)
     if dtype == "F16" and random is None:
         return values.astype(np.float16).view(np.uint16)
-    wide = values.view(np.uint32)
-    if dtype == "BF16":
-        out = np.empty(values.shape, np.uint16)
-        if random is None:
-            nearest_bf16(values, out)
-        else:
-            wide += random
-            wide >>= 16
-            np.copyto(out, wide, casting="unsafe")
-        return out
 
     # Rebiased, the narrow float's exponent and mantissa lie side by side inside the float32, with
     # the bits to drop below them. That holds for subnormals too.
-    bits, rebias, dropped = (8, 2.0**-120, 20) if dtype == FP8 else (16, 2.0**-112, 13)
-    sign = np.signbit(values).astype(f"<u{bits // 8}")
-    sign *= 1 << (bits - 1)
+    width, rebias, dropped = (8, 2.0**-120, 20) if dtype == FP8 else (16, 2.0**-112, 13)
+    bits = np.signbit(values).astype(f"<u{width // 8}")
+    bits *= 1 << (width - 1)
     values *= np.float32(rebias)
+    bits |= _drop_bits(wide, dropped, random).astype(bits.dtype)
+    return bits
+
+
+def _drop_bits(wide: np.ndarray, count: int, random: np.ndarray | None) -> np.ndarray:
     if random is None:
-        wide += ((wide >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
-        wide >>= dropped
-    else:
-        if dropped > 16:
-            wide >>= dropped - 16
-        else:
-            wide <<= 16 - dropped
-        wide += random
-        wide >>= 16
-    out = wide.astype(sign.dtype)
-    out |= sign
-    return out
+        odd = wide >> count
+        odd &= 1
+        wide += odd
+        wide += (1 << (count - 1)) - 1
+        wide >>= count
+        return wide
+    if count > 16:
+        wide >>= count - 16
+    elif count < 16:
+        wide <<= 16 - count
+    wide += random
+    wide >>= 16
+    return wide

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats
+from snaketune.weights import floats, kernels, survival
 from snaketune.weights.cast import Cast
 from snaketune.weights.rounding import Rounding
 from snaketune.weights.shards import Source
 from snaketune.weights.survival import Tally
 from snaketune.weights.tensor_file import Spec
-from snaketune.weights.update import Update
+from snaketune.weights.update import Tile, Update
 from snaketune.weights.weight import Weight
 
 FP16_MAX = 65504
@@ -27,18 +27,27 @@ class Merged(NamedTuple):
     rounding: Rounding
 
     def chunks(self, tally: Tally) -> Iterator[np.ndarray]:
-        name, dtype, _ = self.spec
-        rounded = self.rounding.for_tensor(name, dtype)
+        draw = self.rounding.random_bits(self.spec.name)
         for tile in self.update.tiles(self.base.cast_strips()):
-            base = floats.to_float32(tile.base, dtype)
-            values = (base if tile.saved is None else tile.saved) + tile.delta
-            if dtype == "F16" and np.abs(values).max() > FP16_MAX:
-                raise UserError(f"The merged {name} is too large for fp16. Use a bf16 base.")
-            bits = rounded(values)
-            change = floats.to_float32(bits, dtype)
-            change -= base
-            tally.add(name, tile.update(base), change)
+            random = draw(tile.base.shape)
+            usual = self.spec.dtype == "BF16" and tile.saved is None
+            if usual and random is not None and kernels.library():
+                bits, terms = kernels.merge_bf16(tile.base, tile.delta, random)
+            else:
+                bits, terms = self._merge(tile, random)
+            tally.add(self.spec.name, terms)
             yield bits
+
+    def _merge(self, tile: Tile, random: np.ndarray | None) -> tuple[np.ndarray, list[float]]:
+        name, dtype, _ = self.spec
+        base = floats.to_float32(tile.base, dtype)
+        values = (base if tile.saved is None else tile.saved) + tile.delta
+        if dtype == "F16" and np.abs(values).max() > FP16_MAX:
+            raise UserError(f"The merged {name} is too large for fp16. Use a bf16 base.")
+        bits = floats.narrow(values, dtype, random)
+        change = floats.to_float32(bits, dtype)
+        change -= base
+        return bits, survival.terms(tile.update(base), change)
 
 
 def merged(name: str, weight: Weight, update: Update | None, rounding: Rounding) -> Source:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats
+from snaketune.weights import floats, kernels, survival
 from snaketune.weights.floats import FP8_MAX
 from snaketune.weights.rounding import Rounding
 from snaketune.weights.survival import Tally
 from snaketune.weights.tensor_file import FP8, Spec
-from snaketune.weights.update import Update
+from snaketune.weights.update import Tile, Update
 from snaketune.weights.weight import Blocks, Weight
 
 
@@ -55,30 +55,39 @@ class Requantised:
         return np.where(needed > 0, origin * 2**doublings, old).astype(np.float32)
 
     def chunks(self, tally: Tally) -> Iterator[np.ndarray]:
-        name, spread = self.spec.name, self.blocks.spread
-        rounded = self.rounding.for_tensor(name, FP8)
+        draw = self.rounding.random_bits(self.spec.name)
         new = np.where(self.grid > 0, self.grid, np.float32(1))
-        shrink = self.base.scale.grid().astype(np.float64) / new if self.base.scale else None
+        old_over_new = self.base.scale.grid() / new if self.base.scale else None
         for tile in self.update.tiles(self.base.strips()):
-            # All in units of the new scale, in which an fp8 base's values are exact.
-            scales = spread(new, tile.start, tile.stop)
-            if shrink is None:
-                base = floats.to_float32(tile.base, self.base.stored.dtype)
-                base /= scales
+            random, rows = draw(tile.base.shape), self.blocks.grid_rows(tile.start, tile.stop)
+            ratios = None if old_over_new is None else old_over_new[rows]
+            if ratios is None or random is None or tile.saved is not None or not kernels.library():
+                codes, terms = self._merge(tile, random, new[rows], ratios)
             else:
-                ratios = spread(shrink, tile.start, tile.stop).astype(np.float32)
-                base = floats.scaled_fp8(tile.base, ratios)
-            values = tile.delta / scales
-            values += base if tile.saved is None else tile.saved / scales
-            # The scales leave room. This only undoes the last bit of float32's own rounding.
-            codes = rounded(np.clip(values, -FP8_MAX, FP8_MAX, out=values))
+                codes, terms = kernels.merge_fp8(
+                    tile.base, tile.delta, random, new[rows], ratios, self.blocks.width
+                )
             if self.update.saved or self.update.patches:
-                change = floats.to_float32(codes, FP8)
-                change -= base
-                change *= scales
-                update = tile.delta if tile.saved is None else tile.update(base * scales)
-                tally.add(name, update, change)
+                tally.add(self.spec.name, terms)
             yield codes
+
+    def _merge(
+        self, tile: Tile, random: np.ndarray | None, scales: np.ndarray, ratios: np.ndarray | None
+    ) -> tuple[np.ndarray, list[float]]:
+        """In units of the new scales, in which an fp8 base's values are exact."""
+        scales = self.blocks.spread(scales)
+        if ratios is None:
+            base = floats.to_float32(tile.base, self.base.stored.dtype) / scales
+        else:
+            base = floats.scaled_fp8(tile.base, self.blocks.spread(ratios))
+        values = tile.delta / scales
+        values += base if tile.saved is None else tile.saved / scales
+        # The scales leave room. This only undoes the last bit of float32's own rounding.
+        codes = floats.narrow(np.clip(values, -FP8_MAX, FP8_MAX, out=values), FP8, random)
+        change = floats.to_float32(codes, FP8)
+        change -= base
+        change *= scales
+        return codes, survival.terms(tile.update(base * scales), change)
 
 
 class NewScale(NamedTuple):
@@ -102,7 +111,7 @@ class NewScale(NamedTuple):
 def _block_maxima(weight: Weight, blocks: Blocks) -> np.ndarray:
     """The largest magnitude in each block, before any scale. Floats sort like their bits."""
     stored = weight.stored
-    grid_rows = blocks.grid_row(np.arange(stored.rows))
+    grid_rows = blocks.grid_rows(0, stored.rows)
     edges = np.arange(0, stored.columns, blocks.width)
     maxima = np.zeros((grid_rows[-1] + 1, len(edges)), np.float32)
     for row, bits in weight.strips():

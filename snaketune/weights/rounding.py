@@ -1,31 +1,29 @@
-"""Rounding merged values, so that updates far below one step of the format survive."""
+"""The random bits of stochastic rounding, which lets updates far below one step survive."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
-
-from snaketune.weights import floats
 
 
 class Rounding(NamedTuple):
     mode: str
     seed: int = 0
 
-    def for_tensor(self, name: str, dtype: str) -> "Rounder":
-        """The random bits depend on the seed and the name alone, not on who writes the tensor."""
-        entropy = xxhash.xxh3_128_intdigest(f"{self.seed}:{name}".encode())
-        return Rounder(dtype, np.random.SFC64(entropy) if self.mode == "stochastic" else None)
+    def random_bits(self, name: str) -> Callable[[tuple[int, ...]], np.ndarray | None]:
+        """Draws 16 bits for each of a tensor's next values, or None when rounding to nearest.
 
+        They depend on the seed and the name alone, not on who writes the tensor.
+        """
+        generator = np.random.SFC64(xxhash.xxh3_128_intdigest(f"{self.seed}:{name}".encode()))
 
-class Rounder(NamedTuple):
-    dtype: str
-    generator: np.random.BitGenerator | None
+        def draw(shape: tuple[int, ...]) -> np.ndarray | None:
+            if self.mode == "nearest":
+                return None
+            # Raw bits are the only stream that numpy promises to keep the same across releases.
+            count = math.prod(shape)
+            return generator.random_raw(math.ceil(count / 4)).view(np.uint16)[:count].reshape(shape)
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        """The bits of the tensor's next values. Overwrites `values`."""
-        if self.generator is None or self.dtype == "F32":
-            return floats.narrow(values, self.dtype)
-        # Raw bits are the only stream that numpy promises to keep the same across releases.
-        random = self.generator.random_raw(-(-values.size // 4)).view(np.uint16)
-        return floats.narrow(values, self.dtype, random[: values.size].reshape(values.shape))
+        return draw

@@ -15,11 +15,7 @@ class Tally:
     def __init__(self) -> None:
         self.sums: dict[str, list[float]] = {}
 
-    def add(self, name: str, update: np.ndarray, change: np.ndarray) -> None:
-        """Count a tile whose written values differ from the base's by `change`. Overwrites it."""
-        change -= update
-        wanted, error = update.ravel(), change.ravel()
-        terms = [float(wanted @ wanted), float(error @ wanted), float(error @ error)]
+    def add(self, name: str, terms: list[float]) -> None:
         if not math.isfinite(sum(terms)):
             raise UserError(
                 f"Merging into {name} gives infinite values. "
@@ -27,6 +23,13 @@ class Tally:
             )
         sums = self.sums.setdefault(module_kind(name), [0.0, 0.0, 0.0])
         sums[:] = [old + term for old, term in zip(sums, terms, strict=True)]
+
+
+def terms(update: np.ndarray, change: np.ndarray) -> list[float]:
+    """A tile's sums, when its written values differ from the base's by `change`. Overwrites it."""
+    change -= update
+    wanted, error = update.ravel(), change.ravel()
+    return [float(wanted @ wanted), float(error @ wanted), float(error @ error)]
 
 
 def module_kind(name: str) -> str:

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats
+from snaketune.weights import floats, kernels
 from snaketune.weights.tensor_file import Stored, rows_holding
 
 VALUES_PER_TILE = 1 << 17
-Row = TypeVar("Row", int, np.ndarray)
 
 
 class Blocks(NamedTuple):
@@ -26,17 +25,15 @@ class Blocks(NamedTuple):
         *stack, rows, columns = self.shape
         return (*stack, math.ceil(rows / self.height), math.ceil(columns / self.width))
 
-    def grid_row(self, row: Row) -> Row:
-        matrix, within = divmod(row, self.shape[-2])
-        return matrix * -(-self.shape[-2] // self.height) + within // self.height
+    def grid_rows(self, start: int, stop: int) -> np.ndarray:
+        """For each of these rows of the weight, its row in the grid of scales."""
+        matrix, within = np.divmod(np.arange(start, stop), self.shape[-2])
+        return matrix * self.grid_shape[-2] + within // self.height
 
-    def spread(self, grid: np.ndarray, start: int, stop: int) -> np.ndarray:
-        """The scales of these rows, in the smallest shape that broadcasts over them."""
-        first = self.grid_row(start)
-        if first == self.grid_row(stop - 1):
-            scales = grid[first, None]
-        else:
-            scales = grid[self.grid_row(np.arange(start, stop))]
+    def spread(self, scales: np.ndarray) -> np.ndarray:
+        """Rows of the grid, in the smallest shape that broadcasts over the weight's rows."""
+        if (scales == scales[0]).all():
+            scales = scales[:1]
         if scales.shape[1] == 1:
             return scales
         return scales.repeat(self.width, axis=1)[:, : self.shape[-1]]
@@ -79,12 +76,16 @@ class Weight(NamedTuple):
         if self.scale is None:
             yield from self.strips(start, stop)
             return
-        grid, buffer = self.scale.grid(), None
+        grid, blocks, buffer = self.scale.grid(), self.scale.blocks, None
         for row, codes in self.strips(start, stop):
             buffer = np.empty(codes.shape, np.uint16) if buffer is None else buffer[: len(codes)]
-            for tile in tiles(codes):
-                scales = self.scale.blocks.spread(grid, row + tile.start, row + tile.stop)
-                floats.nearest_bf16(floats.scaled_fp8(codes[tile], scales), buffer[tile])
+            scales = grid[blocks.grid_rows(row, row + len(codes))]
+            if kernels.library():
+                kernels.cast(codes, scales, blocks.width, buffer)
+            else:
+                for tile in tiles(codes):
+                    values = floats.scaled_fp8(codes[tile], blocks.spread(scales[tile]))
+                    buffer[tile] = floats.narrow(values, "BF16")
             yield row, buffer
 
 

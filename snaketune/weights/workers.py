@@ -1,5 +1,6 @@
 """Writing shards in worker processes, one core each."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.weights import kernels
 from snaketune.weights.shards import Shard
 
+log = logging.getLogger(__name__)
 # Less than this is written sooner than a process starts.
 WORTH_A_PROCESS_BYTES = 1 << 24
 WORKER_ENVIRONMENT = {
@@ -41,6 +44,8 @@ def write_shards(
             finished(shard, shard.write(folder, advance))
         return
 
+    if not kernels.library():
+        log.warning("warning: cannot compile with cc, or $CC. The result is the same, but slower.")
     # Not forked: the limit on BLAS threads is read once, when numpy is imported.
     context = multiprocessing.get_context("spawn")
     written, stop = context.Value("q", 0), context.RawValue("b", 0)

@@ -18,7 +18,10 @@ from snaketune.weights.merge import merge
 SCRIPT = Path(__file__).parents[2] / "scripts" / "cast.py"
 
 
-def test_the_cast_equals_deepseeks_kernel_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "false", "no-such-compiler"])
+def test_the_cast_equals_deepseeks_kernel_bit_for_bit(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     golden = load_file(Path(__file__).parent / "fp8_golden.safetensors")
     expected = {k.replace("expected", "weight"): v for k, v in golden.items() if "expected" in k}
     inputs = {name: tensor for name, tensor in golden.items() if "expected" not in name}

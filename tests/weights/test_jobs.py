@@ -147,6 +147,15 @@ def test_a_workers_refusal_reaches_the_user(inputs, tmp_path, real_workers):
     assert not list((tmp_path / "out").glob(".*partial"))
 
 
+# Holds a worker just before it completes its second shard, so that a kill always lands there.
+STALL = """
+import os, sys, time
+if "--multiprocessing-fork" in sys.orig_argv:
+    pauses = iter([0, 600])
+    os.fsync = lambda file: time.sleep(next(pauses))
+"""
+
+
 def is_running(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -157,15 +166,17 @@ def is_running(process):
 @pytest.mark.parametrize("victim", ["command", "worker"])
 def test_after_a_kill_no_worker_lives_on_and_the_same_command_finishes(victim, tmp_path):
     tensors = folders.fp8_tensors("p", (2048, 2048))
-    layout = [{f"{n}{name}": t for name, t in tensors.items()} for n in range(20)]
+    layout = [{f"{n}{name}": t for name, t in tensors.items()} for n in range(3)]
     base = folders.write_model(tmp_path / "in", layout, folders.block_config())
     output = tmp_path / "out"
     flags = ["--input-fp8-hf-path", base, "--output-bf16-hf-path", output, "--cores", "1"]
     command = [sys.executable, SCRIPTS / "cast.py", *flags]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    (tmp_path / "sitecustomize.py").write_text(STALL)
+    stalling = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(SCRIPTS.parent)])}
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=stalling) as process:
         while not (records := list(output.glob(".snaketune/model-*.json"))):
             assert process.poll() is None
-            time.sleep(0.001)
+            time.sleep(0.01)
         children = process.children()
         worker = next(child for child in children if "spawn_main" in " ".join(child.cmdline()))
         (process if victim == "command" else worker).send_signal(signal.SIGKILL)
@@ -180,7 +191,7 @@ def test_after_a_kill_no_worker_lives_on_and_the_same_command_finishes(victim, t
     subprocess.run(command, check=True)
     assert inodes(output)[finished] == before and not list(output.glob(".*partial"))
     expected = folders.dequantise(*tensors.values()).bfloat16()
-    assert [folders.same_bits(t, expected) for t in folders.load(output).values()] == [True] * 20
+    assert [folders.same_bits(t, expected) for t in folders.load(output).values()] == [True] * 3
 
 
 def write_sparse_model(folder, config, count=163):

@@ -1,17 +1,20 @@
 """Random shapes, block sizes and shard splits, against plain torch."""
 
+import json
+import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from weights import folders
 from weights.folders import load, same_bits
 
-from snaketune.weights import shards, tensor_file, weight
+from snaketune.weights import kernels, shards, tensor_file, weight
 from snaketune.weights.cast import cast
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.merge import merge
@@ -97,3 +100,21 @@ def test_merged_values_lie_within_one_step_however_the_base_is_split(model, dtyp
             step += folders.spread(written["p0.weight_scale_inv"], wanted.shape, block) * 2**-9
         error = (values_of(written, "p0.weight", block) - wanted).abs()
         assert torch.all(error <= step + 1e-6 * (size + before.abs()))
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+@seeded
+@given(models(stacks=[()]), st.sampled_from(["bf16", "fp8"]), st.sampled_from([0, 1e-3, 100]))
+def test_the_compiled_kernels_and_numpy_write_the_same_bytes(model, dtype, size):
+    assert kernels.library()
+    tensors, files, block, limits = model
+    factors = folders.lora("p0", tensors["p0.weight"].shape, size)
+    with scratch(limits) as folder:
+        base = folders.write_model(folder / "base", files, folders.block_config(block))
+        adapter = folders.write_adapter(folder / "adapter", factors)
+        merge(base, adapter, folder / "c", dtype)
+        with patch.object(kernels, "library", lambda: None):
+            merge(base, adapter, folder / "numpy", dtype)
+        compiled, plain = folders.contents(folder / "c"), folders.contents(folder / "numpy")
+        stats = [json.loads(each.pop("merge_stats.json"))["total"] for each in (compiled, plain)]
+        assert compiled == plain and stats[0] == pytest.approx(stats[1], rel=1e-4, abs=2e-4)

@@ -34,20 +34,17 @@ def load_model(
     config = load_config(folder, trust_remote_code)
     checkpoint = Checkpoint(folder)
     options = {"config": config, "dtype": dtype, "device_map": device, "output_loading_info": True}
+    loader: Any = AutoModelForCausalLM
     if checkpoint.is_fp8:
         # transformers' own dequantiser misreads tensors whose last block is ragged.
         weights = {name: checkpoint.read(name) for name in checkpoint.names}
         with torch.device("meta"):
-            kind = type(
-                AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-            )
-        model, info = kind.from_pretrained(None, state_dict=weights, **options)
+            loader = type(loader.from_config(config, trust_remote_code=trust_remote_code))
+        model, info = loader.from_pretrained(None, state_dict=weights, **options)
         if (folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     else:
-        model, info = AutoModelForCausalLM.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, **options
-        )
+        model, info = loader.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     if missing := sorted(info["missing_keys"]):
         raise UserError(
             f"{folder} lacks {len(missing)} weights that its config.json calls for, such as "

@@ -8,7 +8,7 @@ from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.errors import UserError
-from snaketune.plan.data_steps import add_prepare, add_problems
+from snaketune.plan.data_steps import add_overlap, add_prepare, add_problems
 from snaketune.plan.evaluation_steps import add_evaluation, add_report
 from snaketune.plan.graph import Graph
 from snaketune.plan.layout import check_layout
@@ -41,7 +41,8 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
     merge = add_merges(graph, config, model, train)
     # Like is scored against like: an fp8 export against the fp8 original.
     base = model.weights if config.merge.dtype == "fp8" else bf16
-    run = {"prepare": prepare, "train": train, "merge": merge}
+    overlap = add_overlap(graph, config, sources)
+    run = {"prepare": prepare, "overlap": overlap, "train": train, "merge": merge}
     compare = add_evaluation(graph, config, base, problems, run)
     resolved = _resolved(config, model, sources)
     add_report(graph, config, compare, _what_changes_results(resolved, config))

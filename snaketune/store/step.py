@@ -80,4 +80,4 @@ class Step:
             for name, source in fields["inputs"].items()
         }
         tools = {name: Made(**tool) for name, tool in fields["tools"].items()}
-        return cls(**fields | {"inputs": inputs, "tools": tools})
+        return cls(**dict(fields, inputs=inputs, tools=tools))

@@ -34,7 +34,7 @@ class Checkpoints:
             shutil.rmtree(unfinished, ignore_errors=True)
             unfinished.mkdir(parents=True)
         owned = {id(factor) for factor in self._engine.owned_factors()}
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for factor in self._engine.factors:
             for suffix, value in zip(_SUFFIXES, self._engine.state(factor), strict=True):
                 if id(factor) in owned:

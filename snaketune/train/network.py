@@ -40,7 +40,7 @@ class Decoder(nn.Module):
         if held.stop < len(self.blocks):
             self.model.norm = self.lm_head = None
         self.blocks = self.blocks[held.start : held.stop]
-        self.model.layers = nn.ModuleDict(zip(map(str, held), self.blocks, strict=True))
+        self.model.layers = nn.ModuleDict(dict(zip(map(str, held), self.blocks, strict=True)))
 
     def forward(self, batch: Pass, hidden: torch.Tensor | None = None) -> torch.Tensor:
         """The loss, or on an earlier stage the hidden states for the next."""

@@ -76,5 +76,5 @@ class Spec:
     @classmethod
     def from_job(cls, job: Job) -> Self:
         fields: dict[str, Any] = {**job.inputs, **job.settings, **job.options}
-        nested = {"lora": Lora(**fields["lora"]), "parallel": Layout(**fields["parallel"])}
-        return cls(**fields | nested, output=job.output, state=job.state, cores=job.cores)
+        fields.update(lora=Lora(**fields["lora"]), parallel=Layout(**fields["parallel"]))
+        return cls(**fields, output=job.output, state=job.state, cores=job.cores)

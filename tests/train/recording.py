@@ -4,6 +4,7 @@ Run jobs through the real loop and keep their gradients. One launch runs many la
 importing torch on every rank takes longer than training these models.
 """
 
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -56,6 +57,8 @@ def record(job):
 
 if __name__ == "__main__":
     jobs = [Job.read(Path(file)) for file in sys.argv[1:]]
+    # Told that each rank is on a host of its own, NCCL lets them share one GPU, over loopback.
+    os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
     join_ranks(pick_device(jobs[0].options["device"]))
     for job in jobs:
         record(job)

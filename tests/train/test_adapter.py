@@ -88,7 +88,7 @@ def test_the_same_settings_give_the_same_losses_in_every_release(bench, tmp_path
 
 def test_a_misspelt_target_is_named(bench, tmp_path):
     job = toys.make_job(bench.model("llama"), bench.samples, tmp_path, lora={"targets": "qproj"})
-    with pytest.raises(UserError, match="no layer 'qproj'.*Did you mean 'q_proj'"):
+    with pytest.raises(UserError, match=r"no layer 'qproj'.*Did you mean 'q_proj'"):
         launch_training(job)
 
 

@@ -1,0 +1,53 @@
+"""The layouts again, on one GPU that four NCCL ranks share."""
+
+import pytest
+import torch
+from train import recording
+from train.bench import losses
+
+from snaketune.train.launch import launch_training
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+OFFLOAD = {"offload_parameters": True, "offload_activations": True}
+LAYOUTS = {
+    "torch": [
+        ("deepseek_v3", "fp32", {"parallel": {"experts": 2, "shard": 4}}),
+        ("qwen3_moe", "fp32", {"parallel": {"experts": 2, "shard": 2}} | OFFLOAD),
+        ("starved", "bf16", {"parallel": {"experts": 4, "shard": 2}}),
+    ],
+    "colossalai": [
+        ("deepseek_v3", "fp32", {"parallel": {"pipeline": 2, "experts": 2}}),
+        ("starved", "bf16", {"parallel": {"pipeline": 2, "experts": 2, "zero": 1}}),
+    ],
+}
+
+
+def check(bench, kind, precision, output):
+    (bench.assert_matches if precision == "fp32" else bench.assert_matches_in_bf16)(kind, output)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "starved", "qwen2", "gpt2"])
+def test_one_gpu_matches_the_reference(bench, tmp_path, kind, precision):
+    recording.record(bench.job(kind, tmp_path, cluster={"device": "gpu"}, precision=precision))
+    check(bench, kind, precision, tmp_path)
+
+
+def test_the_launcher_runs_a_rank_under_nccl(bench, tmp_path):
+    job = bench.job("llama", tmp_path, cluster={"device": "gpu"}, precision="fp32", **OFFLOAD)
+    launch_training(job)
+    assert losses(tmp_path) == pytest.approx(bench.reference("llama").losses, abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", LAYOUTS)
+def test_nccl_ranks_match_the_reference(bench, tmp_path, request, engine):
+    common = {"engine": engine, "cluster": {"device": "gpu"}}
+    jobs = [
+        bench.job(kind, tmp_path / str(number), precision=precision, **common, **settings)
+        for number, (kind, precision, settings) in enumerate(LAYOUTS[engine])
+    ]
+    packages = request.getfixturevalue("colossal_packages") if engine == "colossalai" else None
+    bench.launch(jobs, 4, packages)
+    for job, (kind, precision, _) in zip(jobs, LAYOUTS[engine], strict=True):
+        check(bench, kind, precision, job.output)

@@ -154,9 +154,10 @@ class Checkpoint:
         for blocks in choices:
             if _fits(scale.shape, blocks.grid_shape):
                 return Scale(scale, blocks)
+        usual = choices[0]
         raise UserError(
             f"The scale {scale} has the shape {list(scale.shape)}, but a {list(weight.shape)} "
-            f"weight in blocks of {list(block_sizes[0])} needs {list(choices[0].grid_shape)}. "
+            f"weight in blocks of {usual.height} × {usual.width} needs {list(usual.grid_shape)}. "
             "Check the block size in config.json, or download the model again."
         )
 

@@ -9,6 +9,8 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"}
 # Early compressed-tensors releases wrote the second name.
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# As the side of a block: longer than any tensor's.
+WHOLE = 1 << 62
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -58,9 +60,13 @@ def block_sizes(settings: dict[str, Any]) -> list[tuple[int, ...]]:
     """The (rows, columns) of the blocks that the settings declare to share one scale."""
     declared = [settings.get("weight_block_size")]
     for scheme in _weight_schemes(settings):
-        declared.append(scheme.get("block_structure"))
-        if scheme.get("strategy") == "group":
-            declared.append((1, scheme.get("group_size")))
+        by_strategy = {
+            "tensor": (WHOLE, WHOLE),
+            "channel": (1, WHOLE),
+            "group": (1, scheme.get("group_size")),
+            "block": scheme.get("block_structure"),
+        }
+        declared.append(by_strategy.get(scheme.get("strategy", "")))
     if settings.get("quant_algo") == "FP8_PB_WO":
         declared.append((128, 128))
     return [tuple(block) for block in declared if block]

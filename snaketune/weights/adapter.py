@@ -112,7 +112,10 @@ class Adapter:
     def _check_config(self) -> None:
         kind = self.config.get("peft_type", "LORA")
         if kind != "LORA":
-            raise UserError(f"{self.config_path} describes {kind}, not LoRA. Merge it with PEFT.")
+            raise UserError(
+                f"peft_type in {self.config_path} is {kind!r}, and snaketune merges only 'LORA'. "
+                "Merge it with PEFT."
+            )
         for key, variant in VARIANTS.items():
             if self.config.get(key):
                 raise UserError(

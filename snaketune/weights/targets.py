@@ -18,11 +18,10 @@ from snaketune.weights.weight import Weight
 RENAMINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"^(transformer|model|bert|roberta)\.", ""),
+        (r"^(transformer|model)\.", ""),
         (r"^", "model."),
         (r"\.mlp\.", ".block_sparse_moe."),
         (r"^model\.language_model\.", "language_model.model."),
-        (r"^model\.(?=layers|embed_tokens|norm)", "model.language_model."),
     ]
 ]
 # The parts of each fused parameter, in order, under their usual names and under Mixtral's.

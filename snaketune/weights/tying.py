@@ -30,7 +30,8 @@ class Tie:
         # Configs leave out a value that is their class's default. Then only a tied model
         # is saved without a head.
         stated = (section.get("tie_word_embeddings") for section in formats.sections(base.config))
-        self.is_tied = next((value for value in stated if value is not None), not self.heads)
+        self.stated = next((value for value in stated if value is not None), None)
+        self.is_tied = not self.heads if self.stated is None else self.stated
         self.head = self.heads[0] if self.heads else HEAD
 
     def weights(self) -> dict[str, Weight]:
@@ -42,8 +43,11 @@ class Tie:
     def settle(self, updates: dict[str, Update]) -> tuple[dict[str, Weight], dict[str, Any]]:
         """The weights to write, and the config to go with them."""
         touched = [name for name in [*self.embeddings, self.head] if name in updates]
-        if not self.is_tied or not touched:
+        if self.stated is False or not touched:
             return self.base.weights, self.base.config
+        if not self.is_tied:
+            # Said outright, in case the class's default would tie the two tensors after all.
+            return self.base.weights, self._untied_config()
         if len(self.embeddings) != 1 or self.base.config.get("is_encoder_decoder"):
             raise UserError(
                 f"The adapter changes {touched[0]}, which {self.base.folder} ties to other "
@@ -53,7 +57,10 @@ class Tie:
         if alike and not self.heads:
             return self.base.weights, self.base.config
         log.info("The adapter treats the tied embedding and head apart, so the merge unties them")
+        return self.weights(), self._untied_config()
+
+    def _untied_config(self) -> dict[str, Any]:
         config = copy.deepcopy(self.base.config)
         for section in formats.sections(config):
             section["tie_word_embeddings"] = False
-        return self.weights(), config
+        return config

@@ -45,7 +45,10 @@ def write_shards(
         return
 
     if not kernels.library():
-        log.warning("warning: cannot compile with cc, or $CC. The result is the same, but slower.")
+        log.warning(
+            "warning: the fast kernels need a C compiler (cc, or $CC) and a writable ~/.cache. "
+            "Without them the result is the same, but slower."
+        )
     # Not forked: the limit on BLAS threads is read once, when numpy is imported.
     context = multiprocessing.get_context("spawn")
     written, stop = context.Value("q", 0), context.RawValue("b", 0)

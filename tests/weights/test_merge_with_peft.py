@@ -114,6 +114,35 @@ def test_the_merged_model_computes_what_the_adapter_does(case, tmp_path):
     assert ("lm_head.weight" not in load(tmp_path / "merged")) == stays_tied
 
 
+def test_an_adapter_of_the_model_without_its_head_finds_its_weights(tmp_path):
+    model = new_model("llama")
+    model.save_pretrained(tmp_path / "base")
+    tune(model.model, tmp_path / "adapter")
+    assert_merges_to(logits(model), tmp_path)
+
+
+def test_a_multimodal_models_language_layers_are_found_under_their_names_on_disk(tmp_path):
+    vision = {key: SMALL[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers")}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=SMALL, vision_config=vision | {"num_attention_heads": 4}
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path / "base")
+    assert "language_model.model.embed_tokens.weight" in load(tmp_path / "base")
+    tuned = tune(model, tmp_path / "adapter", target_modules=r".*language_model.*_proj")
+    assert_merges_to(logits(tuned), tmp_path)
+
+
+def test_a_head_on_disk_is_untied_even_if_the_config_leaves_tying_to_its_default(tmp_path):
+    table = torch.randn(8, 4)
+    tensors = {"transformer.wte.weight": table, "lm_head.weight": table.clone()}
+    base = folders.write_model(tmp_path / "base", tensors, {"model_type": "gpt2"})
+    adapter = folders.write_adapter(tmp_path / "adapter", folders.lora("lm_head", table.shape))
+    merge(base, adapter, tmp_path / "merged")
+    assert not AutoConfig.from_pretrained(tmp_path / "merged").tie_word_embeddings
+    assert same_bits(load(tmp_path / "merged")["transformer.wte.weight"], table)
+
+
 def test_fused_keys_merge_into_experts_that_are_stored_fused(tmp_path):
     new_model("qwen3_moe").save_pretrained(tmp_path / "base", save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load(tmp_path / "base")

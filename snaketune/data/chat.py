@@ -20,8 +20,7 @@ from snaketune.errors import UserError
 # Unicode's noncharacters, which are set aside for such use.
 _REPLY, _REASONING, _SYSTEM = "\ufdd0", "\ufdd1", "\ufdd2"
 _QUESTION = {"role": "user", "content": "Question"}
-# Some templates print today's date, which would change the samples overnight.
-_TODAY = date(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
@@ -38,8 +37,8 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
         self._system: str | None = settings.get("system")
-        self._variables = {"strftime_now": _TODAY.strftime} | settings.get("template_variables", {})
         self.has_template = bool(tokenizer.published.chat_template)
+        self._template = _dateless_template(tokenizer) if self.has_template else _PLAIN_TEMPLATE
         self._bos: str = tokenizer.published.bos_token if tokenizer.adds_bos() else ""
         ends = [text for token in tokenizer.end_tokens() if (text := tokenizer.decode([token]))]
         if not ends:
@@ -48,6 +47,7 @@ class ChatFormat:
                 "tokenizer_config.json."
             )
         self._eos = ends[0]
+        self._variables = {"eos_token": self._eos} | settings.get("template_variables", {})
         self._special = _any_of(self._special_tokens())
         try:
             self._learn_template(_any_of(ends))
@@ -149,13 +149,13 @@ class ChatFormat:
             self._takes_system = False
 
     def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
-        plain = {"chat_template": _PLAIN_TEMPLATE, "eos_token": self._eos}
         try:
             text = self.tokenizer.published.apply_chat_template(
                 messages,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                **(self._variables if self.has_template else plain),
+                chat_template=self._template,
+                **self._variables,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template refuses the conversation: {error}") from None
@@ -164,14 +164,18 @@ class ChatFormat:
 
     def _special_tokens(self) -> list[str]:
         """Those marked special, and added ones that the template writes, such as `<｜User｜>`."""
-        published = self.tokenizer.published
-        template = str(published.chat_template)
         return [
             token.content
-            for token in published.added_tokens_decoder.values()
-            if (token.special or token.content in template)
+            for token in self.tokenizer.published.added_tokens_decoder.values()
+            if (token.special or token.content in self._template)
             and token.content.strip() not in ("", THINK_OPEN, THINK_CLOSE)
         ] or [self._eos]
+
+
+def _dateless_template(tokenizer: Tokenizer) -> str:
+    """Some templates print today's date, which would change the samples overnight."""
+    template = tokenizer.published.get_chat_template()
+    return _TODAY.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), template)
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:

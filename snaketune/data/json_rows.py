@@ -14,6 +14,12 @@ from snaketune.errors import UserError
 # Joining files with `cat` leaves their byte order marks between rows.
 _SPACE = re.compile(r"[\s\ufeff]*")
 _WRAPPED_LIST = re.compile(r'\{\s*"(?:data|rows|examples|items|records|samples)"\s*:\s*(?=\[)')
+_HINTS = {
+    ("'", "“", "”"): "JSON needs straight double quotes",
+    ("//", "/*", "#"): "JSON has no comments. Remove this one",
+    ("```",): "remove this Markdown fence",
+    ("}", "]"): "a value is missing, or a comma is left over before this bracket",
+}
 
 
 def read_json_rows(path: Path, skipped: Counter[str]) -> Iterator[Row]:
@@ -101,25 +107,27 @@ class _Scanner:
         return Row(self._path, f"line {line}", value, flaw)
 
     def error(self, cause: str, position: int | None = None) -> UserError:
-        line = self.line + self._text.count("\n", self._at, position or self._at)
-        start = f" The row starts on line {self.line}." if line != self.line else ""
-        return UserError(f"{self._path}, line {line}: {cause}.{start}")
+        return UserError(f"{self._path}, line {self._line_at(position or self._at)}: {cause}.")
 
     def _decode(self, skip: int = 0) -> tuple[Any, int]:
         while True:
             self._repeated_key = None
+            start = self._after_space(self._at + skip)
             try:
-                return self._decoder.raw_decode(self._text, self._after_space(self._at + skip))
+                return self._decoder.raw_decode(self._text, start)
             except RecursionError:
                 raise self.error("the JSON is nested too deeply") from None
             except json.JSONDecodeError as error:
                 # A fault on the window's last line may only be the window's end.
                 if self._text.find("\n", error.pos) < 0:
                     if len(self._text) - self._at > MAX_ROW_CHARACTERS:
-                        raise self.error(f"{TOO_LARGE}. Split or remove it") from None
+                        raise self.error(f"{TOO_LARGE}. Split or remove it", start) from None
                     if self._widen():
                         continue
-                raise self.error(_explain(error), error.pos) from None
+                cause, first_line = _explain(error), self._line_at(start)
+                if first_line != self._line_at(error.pos):
+                    cause += f". The row starts on line {first_line}"
+                raise self.error(cause, error.pos) from None
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields = dict(pairs)
@@ -131,15 +139,22 @@ class _Scanner:
         space = _SPACE.match(self._text, position)
         return space.end() if space else position
 
+    def _line_at(self, position: int) -> int:
+        return self.line + self._text.count("\n", self._at, position)
+
     def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self._at, position)
-        self._at = position
+        self.line, self._at = self._line_at(position), position
 
     def _widen(self) -> bool:
-        chunk = next(filter(None, self._chunks), "")
-        if chunk:
-            self._text, self._at = self._text[self._at :] + chunk, 0
-        return bool(chunk)
+        """Double the unread text, so that a long row is not parsed again for every chunk."""
+        unread, added = self._text[self._at :], ""
+        for chunk in self._chunks:
+            added += chunk
+            if len(added) > max(0, min(len(unread), MAX_ROW_CHARACTERS - len(unread))):
+                break
+        if added:
+            self._text, self._at = unread + added, 0
+        return bool(added)
 
 
 def _explain(error: json.JSONDecodeError) -> str:
@@ -153,5 +168,5 @@ def _explain(error: json.JSONDecodeError) -> str:
         )
     if error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip():
         return "the file ends in the middle of a row. It may have been cut short"
-    hint = ". JSON needs straight double quotes" if rest[:1] in ("'", "“", "”") else ""
-    return f"not valid JSON at {rest!r}: {error.msg.lower()}{hint}"
+    hint = next((hint for starts, hint in _HINTS.items() if rest.startswith(starts)), None)
+    return f"not valid JSON at {rest!r}: {hint or error.msg.lower()}"

@@ -74,7 +74,7 @@ def _message(typed: dict[str, Any], number: int) -> Message:
     role = _ROLES.get(typed_role.strip().lower())
     if not role:
         raise BadRow(
-            f"message {number} has the role {typed_role[:40]!r}. Use system, user, assistant or tool"
+            f"message {number} has the role {typed_role[:40]!r}. Use system, user or assistant"
         )
     if "tool_calls" in fields or "function_call" in fields:
         raise BadRow(f"message {number} has structured tool calls. Write them into its content")

@@ -51,7 +51,9 @@ def read_table_rows(
                     f"it has {len(cells)} cells, but the header names {width} columns. "
                     f"Put double quotes around a cell that holds {delimiter!r}"
                 )
-            fields = dict(zip(header, chain(cells, [""] * width), strict=False))
+            # Around one line, spaces are a slip. Around several, they may be indentation.
+            trimmed = (cell if "\n" in cell else cell.strip(" ") for cell in cells)
+            fields = dict(zip(header, chain(trimmed, [""] * width), strict=False))
             fields.pop("", None)
             yield Row(path, f"line {line}", fields, flaw)
 

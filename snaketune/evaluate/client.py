@@ -7,7 +7,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from snaketune.errors import UserError
@@ -17,7 +17,21 @@ log = logging.getLogger(__name__)
 
 SECONDS_BEFORE_RETRIES = (1, 2, 4, 8, 16, 32)
 _WORTH_RETRYING = (408, 409, 429)
-_MALFORMED = (400, 422, 500)
+_MALFORMED = (400, 422)
+_TOKENS, _TEXT, _TEXT_WITHOUT_BOS = "tokens", "text", "text without its BOS"
+
+
+class _Form(NamedTuple):
+    prompt: str
+    has_extensions: bool
+    """vLLM's fields beyond OpenAI's, which a strict server refuses."""
+
+
+_FORMS = [
+    _Form(prompt, has_extensions)
+    for prompt in (_TOKENS, _TEXT, _TEXT_WITHOUT_BOS)
+    for has_extensions in (True, False)
+]
 
 
 class _Refused(UserError):
@@ -34,17 +48,17 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class Client:
-    """Sends finished prompts to /completions, since a chat endpoint would render them its own way."""
+    """Uses /completions, since a chat endpoint would render the prompts its own way."""
 
     def __init__(
-        self, url: str, model: str, timeout_seconds: float, key: str | None = None
+        self, url: str, model: str, problem_set: ProblemSet, timeout_seconds: float, key: str = ""
     ) -> None:
         self._url, self._model, self._timeout = url.rstrip("/"), model, timeout_seconds
-        self._key = key
+        self._set, self._key = problem_set, key
         is_loopback = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         proxies = urllib.request.ProxyHandler({} if is_loopback else None)
         self._opener = urllib.request.build_opener(proxies, _NoRedirects)
-        self._form = "tokens"
+        self._form = _FORMS[0]
 
     def is_ready(self) -> bool:
         try:
@@ -56,73 +70,64 @@ class Client:
         except (OSError, http.client.HTTPException):
             return False
 
-    def agree_on_prompts(self, request: Request, problem_set: ProblemSet) -> None:
+    def agree_on_prompts(self, request: Request) -> None:
         """Find the form of prompt that the server reads as our tokens, and no second BOS."""
-        findings = []
-        for self._form in ("tokens", "text", "text without its BOS"):
-            body = {"prompt": self._prompt(request, problem_set), "max_tokens": 1}
+        findings = {}
+        for form in _FORMS:
+            self._form = form
             try:
-                counted = self._ask(body, give_up_on=_MALFORMED if self._form == "tokens" else ())[
-                    2
-                ]
+                counted = self._ask(self._body(request) | {"max_tokens": 1})[2]
             except _Refused as refusal:
                 if refusal.status not in _MALFORMED:
                     raise
-                findings.append(f"as {self._form}: {refusal}")
+                findings[form.prompt] = str(refusal).rstrip(".")
                 continue
             if counted == len(request.tokens):
                 return
-            findings.append(f"as {self._form}, it counts {counted} tokens")
+            findings[form.prompt] = f"it counts {counted} tokens"
         raise UserError(
-            f"{self._url} does not read a prompt of {len(request.tokens)} tokens as we do: "
-            f"{'; '.join(findings)}. Check that it serves this model, with the model's tokenizer."
+            f"{self._url} does not read a prompt of {len(request.tokens)} tokens as we do. "
+            + "".join(f"As {form}: {finding}. " for form, finding in findings.items())
+            + "Check that it serves this model, with the model's own tokenizer."
         )
 
-    def complete(
-        self, request: Request, problem_set: ProblemSet, settings: Mapping[str, Any]
-    ) -> Reply:
-        stops = problem_set.stop_strings + (
-            [problem_set.stop_text] if problem_set.stop_text else []
-        )
-        text, cut_off, prompt_tokens, tokens = self._ask(
-            {
-                "prompt": self._prompt(request, problem_set),
-                "max_tokens": request.max_new_tokens,
-                "temperature": settings.get("temperature", 0),
-                "top_p": settings.get("top_p", 1),
-                "seed": request.seed,
-            }
-            | ({"stop": stops} if stops else {})
-        )
+    def complete(self, request: Request, settings: Mapping[str, Any]) -> Reply:
+        sampling = {
+            "max_tokens": request.max_new_tokens,
+            "temperature": settings.get("temperature", 0),
+            "top_p": settings.get("top_p", 1),
+            "seed": request.seed,
+        }
+        text, cut_off, prompt_tokens, tokens = self._ask(self._body(request) | sampling)
         if prompt_tokens != len(request.tokens):
             raise UserError(
                 f"{self._url} read the {len(request.tokens)} tokens of problem "
                 f"{request.problem + 1} as {prompt_tokens}. Check its tokenizer and context length."
             )
         # Some servers leave the stop text in.
-        for stop in stops:
-            text, found, _ = text.partition(stop)
-            cut_off = cut_off and not found
+        if (stop := self._set.stop_text) and stop in text:
+            text, cut_off = text.partition(stop)[0], False
         return Reply(request.problem, request.sample, text, tokens, cut_off)
 
-    def _prompt(self, request: Request, problem_set: ProblemSet) -> list[int] | str:
-        if self._form == "tokens":
-            return request.tokens
-        bos = problem_set.bos if self._form != "text" else None
-        return request.prompt.removeprefix(bos or "")
+    def _body(self, request: Request) -> dict[str, Any]:
+        bos = self._set.bos if self._form.prompt == _TEXT_WITHOUT_BOS else None
+        text = request.prompt.removeprefix(bos or "")
+        body: dict[str, Any] = {"prompt": request.tokens if self._form.prompt == _TOKENS else text}
+        if self._set.stop_text:
+            body["stop"] = [self._set.stop_text]
+        if self._form.has_extensions:
+            # In some models `</think>` is a special token, and the grader must see it.
+            body |= {"stop_token_ids": self._set.stop_tokens, "skip_special_tokens": False}
+        return body
 
-    def _ask(
-        self, body: dict[str, Any], give_up_on: tuple[int, ...] = ()
-    ) -> tuple[str, bool, int, int]:
+    def _ask(self, body: dict[str, Any]) -> tuple[str, bool, int, int]:
         """The text, whether it was cut off, and the prompt's and the reply's token counts."""
         for pause in (*SECONDS_BEFORE_RETRIES, None):
             try:
                 return _read_completion(self._post(body))
             except urllib.error.HTTPError as error:
                 cause = f"HTTP {error.code}: {self._hide_key(error.read(2000))[:300]}"
-                if error.code in give_up_on or (
-                    error.code < 500 and error.code not in _WORTH_RETRYING
-                ):
+                if error.code < 500 and error.code not in _WORTH_RETRYING:
                     hint = " Check SNAKETUNE_API_KEY." if error.code in (401, 403) else ""
                     raise _Refused(f"{self._url} answered {cause}.{hint}", error.code) from None
             except (OSError, http.client.HTTPException, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The decoding loop. A finished reply leaves the batch at once, and a waiting one takes its place."""
+"""The decoding loop. A finished reply leaves the batch, and a waiting one takes its place."""
 
 import random
 from collections import deque

@@ -1,5 +1,6 @@
 """The generate step: split the requests, skip what is saved, and gather the replies in order."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from snaketune.evaluate.journal import saved_replies
 from snaketune.evaluate.records import REPLIES, ProblemSet, Request, write_records
 from snaketune.files import hash_json
 from snaketune.job import Job
+
+log = logging.getLogger(__name__)
 
 # More keep a device fuller; fewer lose less to a kill, and spread over more GPUs.
 BATCHES_IN_A_GROUP = 4
@@ -43,6 +46,9 @@ def gather(job: Job) -> None:
             f"{len(missing):,} of {len(keys):,} replies are missing from {job.state}. Run the same "
             "command again to generate them."
         )
+    distinct = {(reply.problem, reply.text) for reply in saved.values()}
+    if job.settings.get("samples", 1) * len(distinct) == len(keys) > len(distinct):
+        log.warning("All samples of each problem are alike. Does the server heed the temperature?")
     write_records(job.output / REPLIES, (saved[key] for key in keys))
 
 

@@ -43,7 +43,7 @@ def grade_replies(
 def _wrong_votes(
     judged: list[tuple[Reply, Verdict]], workers: int, seconds: float
 ) -> dict[tuple[int, str | None], int]:
-    """Number the wrong answers. If `0.5` and `1/2` voted apart, the right one would win unfairly."""
+    """Number the wrong answers. Were `0.5` and `1/2` apart, the right one would win unfairly."""
     answers: dict[int, list[str]] = defaultdict(list)
     for reply, (outcome, answer) in judged:
         if outcome != "correct" and answer is not None and answer not in answers[reply.problem]:

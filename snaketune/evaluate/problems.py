@@ -49,7 +49,6 @@ def build_problems(
     return ProblemSet(
         problems,
         chat.stop_tokens(),
-        [tokenizer.decode([t]) for t in chat.stop_tokens() if t not in tokenizer.end_tokens()],
         chat.stop_text(),
         chat.opens_thinking,
         tokenizer.published.bos_token,

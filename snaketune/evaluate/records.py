@@ -29,8 +29,6 @@ class Problem:
 class ProblemSet:
     problems: list[Problem]
     stop_tokens: list[int]
-    stop_strings: list[str]
-    """The stop tokens that the model's own files do not name, so that a server must be told."""
     stop_text: str | None
     opens_thinking: bool
     """The prompts end in `<think>`, so a reply has said nothing until it closes that."""

@@ -19,18 +19,18 @@ def generate_on_server(job: Job, problem_set: ProblemSet, requests: list[Request
     server: AbstractContextManager[None] = nullcontext()
     if "url" in named:
         key = os.environ.get("SNAKETUNE_API_KEY", "").strip()
-        client = Client(named["url"], named["model"], seconds, key)
+        client = Client(named["url"], named["model"], problem_set, seconds, key)
     else:
         model, port = job.inputs["model"].absolute(), free_port()
-        client = Client(f"http://127.0.0.1:{port}/v1", str(model), seconds)
+        client = Client(f"http://127.0.0.1:{port}/v1", str(model), problem_set, seconds)
         command = server_command(job.settings, model, port, job.options["gpus"])
         server = serving(command, client.is_ready, job.state / f"server-{job.part}.log", seconds)
     with server:
-        client.agree_on_prompts(requests[0], problem_set)
-        _ask_all(job, client, problem_set, requests)
+        client.agree_on_prompts(requests[0])
+        _ask_all(job, client, requests)
 
 
-def _ask_all(job: Job, client: Client, problem_set: ProblemSet, requests: list[Request]) -> None:
+def _ask_all(job: Job, client: Client, requests: list[Request]) -> None:
     """After a failure no new request is sent, but the replies under way are still saved."""
     waiting, has_failed = list(reversed(requests)), threading.Event()
     results: queue.Queue[Reply | Exception | None] = queue.Queue()
@@ -42,7 +42,7 @@ def _ask_all(job: Job, client: Client, problem_set: ProblemSet, requests: list[R
             except IndexError:
                 break
             try:
-                results.put(client.complete(request, problem_set, job.settings))
+                results.put(client.complete(request, job.settings))
             except Exception as error:
                 has_failed.set()
                 results.put(error)

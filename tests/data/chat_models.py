@@ -1,0 +1,102 @@
+"""Tokenizer folders for tests: small vocabularies under real and made-up chat templates."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+from snaketune.data.chat import ChatFormat
+from snaketune.data.encoding import Encoder
+from snaketune.data.source import Source
+from snaketune.data.tokenizer import Tokenizer
+
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+# Merges that span the end of a prompt and the start of a reply, such as two line breaks.
+CORPUS = ["What is 2 + 2?\n\n\nThe answer is 4.\n\nUser: Assistant: assistant\n\n"] * 4
+
+
+def write_tokenizer(folder, config, special, plain=(), adds=None, sentencepiece=False):
+    """`plain` tokens are added but not special. `adds` is put before every text."""
+    backend = Backend(models.BPE())
+    if sentencepiece:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.decoder = decoders.Metaspace(prepend_scheme="first")
+        alphabet = ["\n", *map(chr, range(33, 127))]
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    size = len(alphabet) + (12 if sentencepiece else 60)
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(["What is The answer"] * 4 if sentencepiece else CORPUS, trainer)
+    backend.add_special_tokens(list(special))
+    backend.add_tokens(list(plain))
+    if adds:
+        backend.post_processor = processors.TemplateProcessing(
+            single=[adds, "$A"], special_tokens=[(adds, backend.token_to_id(adds))]
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def made_up(folder, template=CHATML, settings=None, **options):
+    config = {"bos_token": "<s>", "eos_token": "<|end|>"}
+    config |= {"chat_template": template} if template else {}
+    special = ["<s>", "<|end|>", "<|start|>", "<|turn|>"]
+    return ChatFormat(
+        Tokenizer(write_tokenizer(folder, config, special, **options)), settings or {}
+    )
+
+
+def published(name, folder, request):
+    """The real template and tokenizer config. Only SmolLM2's vocabulary is at hand."""
+    if name == "SmolLM2":
+        from huggingface_hub import snapshot_download
+
+        try:
+            model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+            return type(folder)(snapshot_download(model, allow_patterns=["*.json"]))
+        except OSError as error:
+            pytest.skip(f"the Hub cannot be reached: {error}")
+    models_folder = request.getfixturevalue("real_data") / "models"
+    if name == "Qwen3":
+        config = json.loads((models_folder / "Qwen3-32B-FP8/tokenizer_config.json").read_text())
+        added = config.pop("added_tokens_decoder").values()
+        special, plain = ([t["content"] for t in added if t["special"] == s] for s in (True, False))
+        return write_tokenizer(folder, config, special, plain)
+    config = json.loads((models_folder / "DeepSeek-R1/tokenizer_config.json").read_text())
+    if name == "R1, later":
+        head, _, tail = config["chat_template"].rpartition("<｜Assistant｜>")
+        config["chat_template"] = f"{head}<｜Assistant｜><think>\\n{tail}"
+    bos, eos = (config[key]["content"] for key in ("bos_token", "eos_token"))
+    plain = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]
+    return write_tokenizer(folder, config, [bos, eos], plain, adds=bos)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def turns(*texts, system=None):
+    """A `messages` row in which the user and the assistant take turns."""
+    roles = ("user", "assistant")
+    messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
+    return {"messages": ([{"role": "system", "content": system}] if system else []) + messages}
+
+
+def encode(chat, folder, row):
+    (sample,) = Encoder(chat, None).encode(Source(write_rows(folder / "row.jsonl", [row]), {}))
+    return sample
+
+
+def shown(chat, folder, row):
+    """All of a sample's text, and what carries loss."""
+    sample, decode = encode(chat, folder, row), chat.tokenizer.decode
+    return decode(sample.tokens.tolist()), decode(sample.tokens[sample.trained].tolist())

@@ -41,7 +41,9 @@ def scheduled():
             # A picture of the workflow shows every stage, cached or not.
             redo_all=asked.forceall or not {"--dag", "--rulegraph"}.isdisjoint(sys.argv),
         )
-        INVOCATION.schedule(request, dry_run=workflow.output_settings.dryrun)
+        # Without an executor, Snakemake only lists or draws.
+        dry_run = workflow.executor_plugin is None or workflow.dryrun
+        INVOCATION.schedule(request, dry_run, on_slurm=not dry_run and workflow.non_local_exec)
     return INVOCATION
 
 

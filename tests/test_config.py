@@ -6,6 +6,7 @@ import yaml
 from snaketune.cluster.resources import slurm_resources
 from snaketune.config.cluster import minutes
 from snaketune.config.loading import load_config, load_config_file
+from snaketune.config.reference import with_reference
 from snaketune.errors import UserError
 
 ROOT = Path(__file__).parents[1]
@@ -113,3 +114,8 @@ def test_a_stage_overrides_the_run_which_overrides_the_site(tmp_path):
 )
 def test_times_mean_what_they_mean_to_slurm(typed, expected):
     assert minutes(typed) == expected
+
+
+def test_the_reference_matches_the_schema():
+    page = (ROOT / "config/README.md").read_text(encoding="utf-8")
+    assert page == with_reference(page), "run: python -m snaketune.config.reference"

@@ -30,7 +30,8 @@ def launch_ranks(
     """Run `program` once for each rank, with `packages` first on Python's path."""
     if conf := os.environ.get(_KEPT_CONF):
         os.environ.setdefault("SLURM_CONF", conf)
-    address = _LOOPBACK if nodes == 1 else _first_node_address(nodes)
+    refuse_nodes_without_slurm(nodes)
+    address = _LOOPBACK if nodes == 1 else _first_node_address()
     command = [sys.executable, "-m", "snaketune.cluster.node", str(logs)]
     command += [f"--nnodes={nodes}", f"--nproc-per-node={ranks_per_node}"]
     # The port is free here, and so on the first node, where Slurm runs a job's script.
@@ -51,12 +52,16 @@ def launch_ranks(
         raise UserError(explain(logs, nodes * ranks_per_node, status))
 
 
-def _first_node_address(nodes: int) -> str:
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+def refuse_nodes_without_slurm(nodes: int) -> None:
+    if nodes > 1 and "SLURM_JOB_ID" not in os.environ:
         raise UserError(
             f"cluster.nodes is {nodes}, which needs Slurm. Run `snakemake --profile slurm`, or set "
             "cluster.nodes to 1."
         )
+
+
+def _first_node_address() -> str:
+    job = os.environ["SLURM_JOB_ID"]
     # The executor removes Slurm's own variables, and a node's name need not resolve.
     allocated = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%N")
     first = _ask("scontrol", "show", "hostnames", allocated)

@@ -86,6 +86,8 @@ class GenerateStage(Stage):
 
 
 class Stages(Section):
+    """`generate` also covers the merged model's held-out loss, and `merge` covers `export`."""
+
     download: Stage = Field(default_factory=Stage)
     cast: ShardedStage = Field(default_factory=ShardedStage)
     prepare: Stage = Field(default_factory=Stage)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import yaml
 
-from snaketune.cluster.launch import keep_slurm_conf
+from snaketune.cluster.launch import keep_slurm_conf, refuse_nodes_without_slurm
 from snaketune.cluster.resources import slurm_resources
 from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
@@ -61,7 +61,7 @@ class Invocation:
         with _stopping_on_mistakes():
             return cls(root, Plan.read(Path(os.environ[_PLAN_VARIABLE])), None)
 
-    def schedule(self, request: Request, dry_run: bool) -> None:
+    def schedule(self, request: Request, dry_run: bool, on_slurm: bool) -> None:
         """Decide what runs, and freeze that for the jobs. Later calls do nothing."""
         graph, self._unscheduled = self._unscheduled, None
         if graph is None:
@@ -73,6 +73,8 @@ class Invocation:
             results.check_replaceable()
             self._is_up_to_date = not self._plan.waits and results.is_current()
             if not (dry_run or self._is_up_to_date):
+                if "train" in self._plan.waits and not on_slurm:
+                    refuse_nodes_without_slurm(self._cluster.nodes)
                 self._plan.write(self._plan_file)
 
     @property
@@ -139,7 +141,8 @@ class Invocation:
             channels = ["conda-forge", "nodefaults"]
             with _stopping_on_mistakes():
                 write_text(path, yaml.safe_dump({"channels": channels, "dependencies": packages}))
-        return str(path)
+        # Snakemake would take braces in the work folder's name for wildcards.
+        return str(path).replace("{", "{{").replace("}", "}}")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from snaketune.data.samples import Samples
 from snaketune.models.loading import load_model
@@ -85,3 +86,12 @@ def train(model, job):
     with torch.no_grad():
         result.validation_loss = mean_loss(model, validation, range(len(validation))).item()
     return result
+
+
+def plain(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def divergence(model, other, tokens):
+    ours, theirs = (m(input_ids=tokens).logits.log_softmax(-1).detach() for m in (model, other))
+    return (ours.exp() * (ours - theirs)).sum(-1).mean()

@@ -2,14 +2,16 @@ import json
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import yaml
+from packaging.version import Version
 from peft import PeftModel
 from safetensors.torch import load_file
 from train import reference, toys
 from train.bench import ROOT, adapter, rows
-from transformers import AutoModelForCausalLM
+from train.reference import divergence, plain
 
 from snaketune.data.samples import Samples
 from snaketune.errors import UserError
@@ -24,17 +26,10 @@ def script(name, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def plain(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def divergence(model, other, tokens):
-    ours, theirs = (m(input_ids=tokens).logits.log_softmax(-1).detach() for m in (model, other))
-    return (ours.exp() * (ours - theirs)).sum(-1).mean()
-
-
 @pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe", "llama", "gpt2"])
 def test_the_adapter_loads_in_plain_peft_and_its_merge_in_plain_transformers(bench, tmp_path, kind):
+    if kind == "deepseek_v3" and Version(peft.__version__) < Version("0.22"):
+        pytest.skip("PEFT 0.21 drops the dense and shared layers of any DeepSeek adapter")
     base, merged, output = tmp_path / "bf16", tmp_path / "merged", tmp_path / "run"
     script("cast", "--input-fp8-hf-path", bench.model(kind), "--output-bf16-hf-path", base)
     launch_training(toys.make_job(base, bench.samples, output))

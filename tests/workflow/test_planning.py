@@ -1,0 +1,150 @@
+"""What happens before any job starts."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+from sources.fake_hub import folder_files
+from workflow.work_folder import ROOT, TINY, WorkFolder
+
+from snaketune.builtin.tiny_deepseek import CONFIG, tensor_specs
+from snaketune.config.loading import load_config, load_config_file
+from snaketune.errors import UserError
+from snaketune.plan.pipeline import build_pipeline
+
+LARGE_PRESETS = sorted(ROOT.glob("config/deepseek-*.yaml"))
+ROWS = "".join(
+    json.dumps({"question": f"{n}+1?", "answer": f"#### {n + 1}"}) + "\n" for n in range(9)
+)
+
+
+def plan(**changes):
+    config = load_config(yaml.safe_load(TINY.read_text()) | changes)
+    return build_pipeline(config, ROOT / "envs").plan
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_config_mistake_stops_the_workflow_with_one_message(tmp_path):
+    (tmp_path / "run.yaml").write_text(TINY.read_text().replace("max_steps", "max_step"))
+    status, output = WorkFolder(tmp_path, "run.yaml").attempt("all")
+    assert status == 1
+    assert "unknown key 'train.max_step'. Did you mean 'max_steps'?" in output
+    assert "Traceback" not in output
+    assert not (tmp_path / "store").exists()
+
+
+def test_several_nodes_without_slurm_are_refused_before_anything_runs(tmp_path):
+    status, output = WorkFolder(tmp_path).attempt("all", "--config", "cluster={nodes: 2}")
+    assert (status, "needs Slurm" in output) == (1, True)
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data": {"train": "trian.jsonl"}}, "Did you mean 'train.jsonl'"),
+        ({"model": "./missing"}, "does not exist"),
+        ({"model": "train.jsonl"}, "Name the model's folder"),
+        ({"model": "https://huggingface.co/a/b/tree/main"}, "write the id alone: a/b"),
+        ({"model": "builtin:tiny"}, "tiny-deepseek"),
+        ({"lora": {"start_from": "results/tiny-deepseek/adapter"}}, "this run's own result"),
+        ({"data": {"train": {"source": "train.jsonl", "split": "test"}}}, "local path"),
+    ],
+)
+def test_a_source_that_cannot_work_is_named(tmp_path, changes, message):
+    (tmp_path / "train.jsonl").write_text(ROWS)
+    with pytest.raises(UserError, match=message):
+        plan(**changes)
+
+
+def test_planning_imports_neither_torch_nor_snakemake():
+    code = "import sys, snaketune.plan.invocation; print({'torch', 'snakemake'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_training_keeps_its_key_in_every_release():
+    """A change here would make each user train again. It needs a reason as large."""
+    assert plan().step("train").product == "train-ce97a04acf2b6b8dafe5"
+
+
+def test_remote_code_is_fetched_only_when_allowed(hub, tiny_deepseek):
+    hub.publish("lab/tiny", folder_files(tiny_deepseek) | {"modeling.py": "print()"})
+    for allowed in (False, True):
+        model = {"source": "lab/tiny", "trust_remote_code": allowed}
+        files = plan(model=model).step("download.model").settings["files"]
+        assert ("modeling.py" in files) == allowed
+
+
+def test_hub_sources_are_pinned_in_the_results_and_the_token_is_stored_nowhere(
+    hub, tiny_deepseek, tmp_path, monkeypatch
+):
+    model = hub.publish("lab/tiny", folder_files(tiny_deepseek))
+    data = hub.publish("lab/sums", {"train.jsonl": ROWS}, "datasets")
+    hub.publish("lab/test", {"test.jsonl": ROWS}, "datasets")
+    hub.tokens["lab/tiny"] = "hf_secret"
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    sets = {"sums, $(id) <b>": "lab/test"}
+    config = {
+        "name": "a b",
+        "model": "lab/tiny",
+        "data": {"train": "lab/sums"},
+        "eval": {"sets": sets},
+    }
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    work = WorkFolder(tmp_path, "run.yaml")
+    output = work.run("prepare", "cast")
+    saved = yaml.safe_load((work.results("a b") / "config.yaml").read_text())
+    assert (saved["model"]["revision"], saved["data"]["train"]["revision"]) == (model, data)
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"hf_secret" not in written + output.encode()
+
+
+def test_the_four_large_presets_differ_only_in_their_model():
+    configs = [yaml.safe_load(file.read_text()) for file in LARGE_PRESETS]
+    assert len({config.pop("model")["source"] for config in configs}) == 4
+    assert len({config.pop("name") for config in configs}) == 4
+    assert all(config == configs[0] for config in configs)
+
+
+def publish_r1_sized(hub):
+    """R1's 163 shards and 92,000 tensors, as names without weights."""
+    config = CONFIG | {"num_hidden_layers": 61, "first_k_dense_replace": 3, "n_routed_experts": 256}
+    names = [name for name, _, _ in tensor_specs(config)]
+    names = list(dict.fromkeys([*names, *(f"{n}_scale_inv" for n in names if "_proj" in n)]))
+    assert len(names) > 91_000
+    shards = [f"model-{number:05}-of-000163.safetensors" for number in range(1, 164)]
+    index = {"weight_map": {name: shards[at % 163] for at, name in enumerate(names)}}
+    files = {"config.json": json.dumps(config), "model.safetensors.index.json": json.dumps(index)}
+    hub.publish("deepseek-ai/DeepSeek-R1", files | {shard: shard for shard in shards})
+
+
+def publish_data(hub):
+    for repo in ("AI-MO/NuminaMath-TIR", "HuggingFaceH4/MATH-500"):
+        hub.publish(repo, {"train.jsonl": repo, "test.jsonl": f"{repo} test"}, "datasets")
+    hub.publish("openai/gsm8k", {"main/test-00000-of-00001.parquet": "gsm8k"}, "datasets")
+
+
+def test_the_r1_preset_shows_its_whole_dag_in_the_first_dry_run(hub, tmp_path):
+    publish_r1_sized(hub)
+    publish_data(hub)
+    jobs = WorkFolder(tmp_path, ROOT / "config/deepseek-r1.yaml").jobs("all", "-n")
+    expected = {"cast_shards": 8, "environment": 1, "train_adapter": 1, "merge_shards": 8}
+    assert jobs.items() >= (expected | {"generate": 6}).items()
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    assert (tmp_path / "snaketune.lock").read_text().count("of-000163") == 163
+
+
+def test_the_dense_preset_has_no_cast_and_trains_in_bf16(hub):
+    publish_data(hub)
+    config = load_config_file(ROOT / "config/llama-8b.yaml")
+    files = {"config.json": '{"model_type": "llama"}', "model.safetensors": "weights"}
+    hub.publish(config.model.source, files)
+    planned = build_pipeline(config, ROOT / "envs").plan
+    assert planned.step("train").parents[0] == planned.step("download.model").product
+    assert planned.step("train").settings["precision"] == "bf16"

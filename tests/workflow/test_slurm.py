@@ -1,0 +1,79 @@
+"""`snakemake --profile slurm all`, from a copy of the checkout, on a real two-node Slurm."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from workflow.work_folder import ROOT, WorkFolder
+
+from snaketune.cluster import local_cluster
+
+pytestmark = pytest.mark.xdist_group("slurm")
+
+SITE = """\
+cluster:
+  partition: main
+  gpu_type: fake
+  time: 20m
+  stages:
+    cast: {partition: other, jobs: 2, memory_gb: 1}
+    prepare: {local: true}
+    grade: {local: true}
+    train:
+      # Besides showing that these lines run, this spoils the config under the queued jobs.
+      setup: ['echo "on $SLURM_JOB_ID" > setup-ran', 'echo "{spoilt" > run.yaml']
+"""
+# The test cluster's GPUs can be allocated, but cannot compute.
+TWO_NODES = "cluster={nodes: 2, gpus_per_node: 2, device: cpu, ranks_per_node: %d}"
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    if missing := local_cluster.missing_programs():
+        reason = f"Slurm is not installed ({', '.join(missing)}): see envs/install-slurm.sh"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    work = WorkFolder(tmp_path_factory.mktemp("checkout"), "run.yaml")
+    for name in ("rules", "scripts", "snaketune", "envs", "config", "slurm"):
+        shutil.copytree(ROOT / name, work.path / name)
+    shutil.copy(ROOT / "Snakefile", work.path)
+    (work.path / "slurm/site.yaml").write_text(SITE)
+    cluster = tmp_path_factory.mktemp("cluster")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(local_cluster.start(cluster)))
+        yield work
+        local_cluster.stop(cluster)
+
+
+def run_on_slurm(work, *settings):
+    """Returns what Slurm knows of each job of the run, by rule."""
+    shutil.copy(ROOT / "config/tiny-deepseek.yaml", work.path / "run.yaml")
+    output = work.run("all", "--config", *settings, how=("--profile", "slurm"))
+    assert "<html" in (work.results() / "report.html").read_text()
+    jobs = {}
+    for number, rule in re.findall(r"SLURM jobid (\d+) \(log: .*/rule_(\w+)/", output):
+        shown = subprocess.run(["scontrol", "show", "job", number], capture_output=True, text=True)
+        jobs.setdefault(rule, []).append(shown.stdout)
+    return jobs
+
+
+def test_the_torch_engine_trains_across_both_nodes(checkout):
+    jobs = run_on_slurm(checkout, TWO_NODES % 1, "train={parallel: {shard: 2, experts: 2}}")
+    assert set(jobs) == {"cast_shards", "train_adapter", "merge_shards", "generate", "validate"}
+    assert len(jobs["cast_shards"]) == 2
+    for wanted in ("Partition=other", "MinMemoryNode=1G", "TimeLimit=00:20:00"):
+        assert wanted in jobs["cast_shards"][0]
+    for wanted in ("Partition=main", "NodeList=node[1-2]", "gpu:fake:2", "MinMemoryNode=0"):
+        assert wanted in jobs["train_adapter"][0]
+    assert re.fullmatch(r"on \d+\n", (checkout.path / "setup-ran").read_text())
+    assert checkout.training_summary().items() >= {"engine": "torch", "ranks": 2}.items()
+
+
+def test_the_colossalai_engine_trains_across_both_nodes(checkout):
+    train = "train={engine: colossalai, parallel: {pipeline: 2, experts: 2}}"
+    jobs = run_on_slurm(checkout, TWO_NODES % 2, train)
+    assert "NodeList=node[1-2]" in jobs["train_adapter"][0]
+    summary = checkout.training_summary()
+    assert summary.items() >= {"engine": "colossalai", "ranks": 4}.items()
+    assert summary["validation_loss_end"] < summary["validation_loss_start"] - 1

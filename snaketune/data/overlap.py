@@ -14,8 +14,9 @@ from snaketune.files import write_json
 log = logging.getLogger(__name__)
 
 RUN_WORDS = 8
-# One shared run is often a stock phrase, or a template with other numbers.
+# One shared run is often only a stock phrase.
 SHARE_OF_RUNS = 0.5
+SHARE_OF_NUMBERS = 0.9
 _EXAMPLES_KEPT = 5
 # Chinese and Japanese have no spaces, so each character is a word. So is each operator.
 _WORD = re.compile(r"[^\W\u2e80-\u9fff]+|[\u2e80-\u9fff+\-*/^=<>]")
@@ -27,24 +28,27 @@ class ProblemIndex:
     """Holds only the problems, so memory does not grow with the training set."""
 
     def __init__(self, sets: Mapping[str, Source]) -> None:
-        self._problems: list[tuple[str, str, int]] = []
+        self._problems: list[tuple[str, str, list[str]]] = []
         self._by_run: dict[_Run, list[int]] = defaultdict(list)
         for name, source in sets.items():
             for row, question in source.read(source.shapes.question):
-                runs = set(_runs(question.messages[-1].content))
-                for run in runs:
+                words = _words(question.messages[-1].content)
+                for run in _runs(words):
                     self._by_run[run].append(len(self._problems))
-                self._problems.append((name, source.label(row), len(runs)))
+                self._problems.append((name, source.label(row), words))
 
     def problems_in(self, sample: Sample) -> list[tuple[str, str]]:
-        """The set and place of each problem that has most of its runs in the sample."""
-        shared = self._by_run.keys() & chain.from_iterable(map(_runs, sample.texts()))
+        """The set and place of each problem that the sample holds."""
+        runs = chain.from_iterable(_runs(_words(text)) for text in sample.texts())
+        shared = self._by_run.keys() & runs
         counts = Counter(chain.from_iterable(self._by_run[run] for run in shared))
-        return [
-            self._problems[index][:2]
-            for index in sorted(counts)
-            if counts[index] >= SHARE_OF_RUNS * self._problems[index][2]
-        ]
+        found = []
+        for index in sorted(counts):
+            name, place, words = self._problems[index]
+            is_alike = counts[index] >= SHARE_OF_RUNS * (len(words) - RUN_WORDS + 1)
+            if is_alike and _has_the_numbers(words, shared):
+                found.append((name, place))
+        return found
 
 
 def report_overlap(
@@ -76,9 +80,20 @@ def report_overlap(
         )
 
 
-def _runs(text: str) -> Iterable[_Run]:
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def _runs(words: list[str]) -> Iterable[_Run]:
     """A text shorter than one run counts as a whole, and so matches only its like."""
-    words = _WORD.findall(text.lower())
     if len(words) < RUN_WORDS:
         return [tuple(words)] if words else []
     return zip(*(words[offset:] for offset in range(RUN_WORDS)), strict=False)
+
+
+def _has_the_numbers(words: list[str], shared: set[_Run]) -> bool:
+    """The same wording with other numbers is another problem."""
+    starts = [start for start, run in enumerate(_runs(words)) if run in shared]
+    covered = {start + offset for start in starts for offset in range(RUN_WORDS)}
+    numbers = {place for place, word in enumerate(words) if word[0].isdigit()}
+    return len(numbers & covered) >= SHARE_OF_NUMBERS * len(numbers)

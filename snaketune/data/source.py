@@ -22,8 +22,9 @@ _EXAMPLES_KEPT = 5
 class Source:
     """`rows` counts what was read. Each of those is used, or counted in `dropped` with a reason."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], every_column: bool = False) -> None:
-        self.path, self._every_column = path, every_column
+    def __init__(self, path: Path, settings: Mapping[str, Any], verbatim: bool = False) -> None:
+        """`verbatim` is for rows that are written out again: all columns, and no row skipped."""
+        self.path, self._verbatim = path, verbatim
         self.shapes = Shapes(settings.get("columns"))
         self._limit: int | None = settings.get("limit")
         self._skip_bad_rows: bool = settings.get("skip_bad_rows", False)
@@ -95,9 +96,7 @@ class Source:
                 )
 
     def _filled_rows(self) -> Iterator[Row]:
-        for row in read_rows(
-            self.path, self.shapes.is_known, self._skipped_lines, self._every_column
-        ):
+        for row in read_rows(self.path, self.shapes.is_known, self._skipped_lines, self._verbatim):
             cells = row.value if isinstance(row.value, dict) else {"text": row.value}
             known = [cell for name, cell in cells.items() if self.shapes.is_known(name)]
             if not row.flaw and all(map(is_empty, cells.values())) and (known or not cells):
@@ -106,7 +105,7 @@ class Source:
                 yield row
 
     def _way_out(self, error: BadRow) -> str:
-        if isinstance(error, UnknownShape) or self.rows == 1:
+        if isinstance(error, UnknownShape) or self.rows == 1 or self._verbatim:
             return ""
         return " Mend the row, or set skip_bad_rows: true on this source to leave such rows out."
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from decimal import Decimal
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -9,7 +10,8 @@ _BARE_ARGUMENT = re.compile(r"[^\s$]+")
 # What may stand between the boxes of one answer: `$\boxed{1}$ and $x = \boxed{2}$`.
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\],]|\\q?quad|\\text|[{}]|and|or|[a-z]\s*=){0,30}")
 _JOINER = re.compile(r",|and|or")
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)\s*\Z")
+# In Markdown, `####` also starts a heading. So it must end the text, or stand before a bare number.
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]{0,200}+(?=\s*\Z)|-?\$?[\d,./]+(?= *\n))")
 _ANSWER_LINE = re.compile(r"[* ]*(?:A|(?i:(?:final )?answer))[* ]*:[* ]*(\S.*)")
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
@@ -17,7 +19,7 @@ _GROUPED_DIGITS = re.compile(
     r"(?<![\d.^_}])(?<!frac)(?<!frac )[1-9]\d{0,2}"
     r"(?:(?:\\[,; ]\s?|\{,\}|,\\!\s?|[ '\u00a0\u2009\u202f])\d{3})+(?!\d)"
 )
-_EXPONENT = re.compile(r"(?<![\w.])(\d+\.?\d*)[eE]([-+]?)0*(\d+)(?![\w.])")
+_EXPONENT = re.compile(r"(?<![\w.])\d+\.?\d*[eE][-+]?\d{1,3}(?!\w|\.\d)")
 _MIXED_NUMBER = re.compile(r"(-?\d+) (\d+)/(\d+)")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _WITH_UNIT = re.compile(r"(\\?[$€£]?-?\d[\d,.]*)(?: +[A-Za-z]{4,})+")
@@ -31,9 +33,8 @@ def after_thinking(reply: str, prompt_opens_thinking: bool = False) -> str | Non
 
 
 def marked_answer(text: str) -> str | None:
-    """What follows a closing `####`, or else what the last box holds."""
-    hashes = _HASHES.search(text)
-    # In Markdown, `####` also starts a heading.
+    """What follows the last `####`, or else what the last box holds."""
+    *_, hashes = None, *_HASHES.finditer(text)
     boxes = _boxes(text)
     if hashes and not (boxes and (boxes[-1][0] > hashes.start() or hashes[1][0].isalpha())):
         return hashes[1].strip()
@@ -69,9 +70,7 @@ def gold_answer(answer: str, solution: str) -> str | None:
 def respell_numbers(text: str) -> str:
     """math-verify reads `1\\,234` as 1 + 234, and `1e-05` as e − 5."""
     text = _GROUPED_DIGITS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
-    return _EXPONENT.sub(
-        lambda found: f"({found[1]}*10^({found[2].strip('+')}{found[3]}))", text.replace("−", "-")
-    )
+    return _EXPONENT.sub(lambda found: f"{Decimal(found[0]):f}", text.replace("−", "-"))
 
 
 def as_latex(answer: str) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from snaketune.evaluate.graphs import Graphs
 
 # Not cuDNN's, which compiles anew for every length.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_TOKENS_WORTH_A_PASS = 512
 
 
 def open_batch(model: Any, size: int) -> "Batch":
@@ -55,12 +57,20 @@ class Batch:
         self._mask = self._mask[index]
         return kept
 
-    def _read(self, prompts: Sequence[list[int]]) -> tuple[torch.Tensor, Any, torch.Tensor]:
+    def _read(
+        self, prompts: Sequence[list[int]], shared: int = 0
+    ) -> tuple[torch.Tensor, Any, torch.Tensor]:
+        """The first `shared` tokens, which all prompts have, are read once. Padding follows them."""
         width, device = max(map(len, prompts)), self._model.device
-        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        padded = [p[:shared] + [-1] * (width - len(p)) + p[shared:] for p in prompts]
+        ids = torch.tensor(padded, device=device)
+        mask = (ids >= 0).long()
+        ids, positions = ids.clamp(min=0), (mask.cumsum(-1) - 1).clamp(min=0)
         cache = DynamicCache(config=self._model.config)
-        return self._forward(ids, mask, (mask.cumsum(-1) - 1).clamp(min=0), cache), cache, mask
+        if shared:
+            self._forward(ids[:1, :shared], mask[:1, :shared], positions[:1, :shared], cache)
+            cache.batch_repeat_interleave(len(prompts))
+        return self._forward(ids[:, shared:], mask, positions[:, shared:], cache), cache, mask
 
     def _forward(
         self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any
@@ -95,14 +105,13 @@ class SlotBatch(Batch):
         self._inputs = torch.zeros(2, size, dtype=torch.long, device=model.device)
 
     def add(self, prompts: Sequence[list[int]]) -> torch.Tensor:
-        logits, cache, mask = self._read(prompts)
+        logits, cache, mask = self._read(prompts, _shared_start(prompts))
         if not self._layers:
             self._layers = [_SlotLayer(layer, self._size) for layer in cache.layers]
         first, width = len(self._lengths), mask.shape[1]
         self._reserve(width)
-        # The padding moves from before each prompt to after it, where no step looks.
-        padding = width - mask.sum(-1, keepdim=True)
-        columns = (torch.arange(width, device=mask.device) + padding).clamp(max=width - 1)
+        # The padding moves to after each prompt, where no step looks.
+        columns = mask.argsort(dim=-1, descending=True, stable=True)
         for slots, read in zip(self._layers, cache.layers, strict=True):
             for into, states in zip(slots.stores, (read.keys, read.values), strict=True):
                 shifted = states.take_along_dim(columns[:, None, :, None], 2)
@@ -177,6 +186,13 @@ class _SlotLayer(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.width - 1
+
+
+def _shared_start(prompts: Sequence[list[int]]) -> int:
+    """How many first tokens to read only once, such as a system prompt's."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    length = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    return length if length * (len(prompts) - 1) >= _TOKENS_WORTH_A_PASS else 0
 
 
 def _power_of_two(least: int) -> int:

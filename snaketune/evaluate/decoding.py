@@ -33,8 +33,10 @@ class Decoder:
         self._has_ended, self._temperature, self._top_p = has_ended, temperature, top_p
 
     @torch.inference_mode()
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[Request, list[int]]]:
-        """Each request with its reply's tokens, as it finishes."""
+    def run(
+        self, requests: Sequence[Request], on_tokens: Callable[[int], None] = lambda count: None
+    ) -> Iterator[tuple[Request, list[int]]]:
+        """Each request with its reply's tokens, as it finishes. `on_tokens` hears of each step."""
         waiting, batch = deque(requests), self._batch
         rows: list[_Row] = []
         while rows or waiting:
@@ -49,6 +51,7 @@ class Decoder:
                 advanced, logits = rows, batch.step([row.tokens[-1] for row in rows])
             for row, token in zip(advanced, self._choose(logits, advanced), strict=True):
                 row.tokens.append(token)
+            on_tokens(len(advanced))
             ended = [self._is_done(row) for row in rows]
             if any(ended):
                 yield from ((r.request, r.tokens) for r, e in zip(rows, ended, strict=True) if e)

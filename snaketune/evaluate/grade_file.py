@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def grade_file(path: Path, output: Path, workers: int, seconds: float) -> None:
-    rows = list(Source(path, {}, every_column=True).read(_case))
+    rows = list(Source(path, {}, verbatim=True).read(_case))
     verdicts = judge_all([case for _, case in rows], workers, seconds)
     with replacing(output) as partial, partial.open("w", encoding="utf-8") as file:
         for (row, _), (outcome, answer) in zip(rows, verdicts, strict=True):

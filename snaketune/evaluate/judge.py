@@ -21,6 +21,8 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|rm|it)?|mathrm|mbox)\{([^{}]*)\}")
+_UNFINISHED_HASHES = re.compile(r"####[^\n]{0,200}\Z")
+_CLOCK_TIME = re.compile(r"\d?\d:[0-5]\d")
 # Up to this length, letters may be a product of variables, whose order does not matter.
 _LONGEST_PRODUCT = 3
 
@@ -28,7 +30,7 @@ _LONGEST_PRODUCT = 3
 def grade(gold: str, reply: str, cut_off: bool, opens_thinking: bool) -> tuple[str, str | None]:
     """The outcome, and the answer that was found in the reply."""
     said = after_thinking(reply, opens_thinking) or ""
-    answer = marked_answer(said)
+    answer = marked_answer(_UNFINISHED_HASHES.sub("", said) if cut_off else said)
     # Where a reply was cut off, its last number is only where it happened to be.
     if answer is None and not cut_off:
         answer = _unmarked_answer(said)
@@ -46,6 +48,8 @@ def are_equal(gold: str, answer: str) -> bool:
         return True
     if gold_words and words and len(gold_words) > _LONGEST_PRODUCT:
         return False
+    if _CLOCK_TIME.fullmatch(gold) and _CLOCK_TIME.fullmatch(answer):
+        return gold.zfill(5) == answer.zfill(5)  # math-verify would divide them.
     expected, given = _parse(gold), _parse(answer)
     places = _decimal_places(expected + given)
     return verify(expected, given, float_rounding=places, timeout_seconds=None)

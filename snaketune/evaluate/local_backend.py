@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import threading
+import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -83,13 +85,25 @@ def _generate_on_device(
         decoder = Decoder(model, settings["batch_size"], has_ended, *sampling)
         with Progress(f"generate on {device}", sum(map(len, groups)), "reply") as progress:
             for group in groups:
-                replies = []
-                for request, tokens in decoder.run(group):
-                    replies.append(as_reply(request, tokens))
-                    progress.advance()
-                journal.add(replies)
+                journal.add([as_reply(*done) for done in _with_progress(decoder, group, progress)])
     except torch.OutOfMemoryError:
         raise UserError(
             f"{device} ran out of memory. Lower eval.batch_size or eval.max_new_tokens, or, if the "
             "model does not fit one GPU, set eval.backend: server."
         ) from None
+
+
+def _with_progress(
+    decoder: Decoder, group: list[Request], progress: Progress
+) -> Iterator[tuple[Request, list[int]]]:
+    started, written, note = time.monotonic(), 0, ""
+
+    def on_tokens(count: int) -> None:
+        nonlocal written, note
+        written += count
+        note = f"{written / (time.monotonic() - started):,.0f} tokens/s"
+        progress.advance(0, note)
+
+    for done in decoder.run(group, on_tokens):
+        progress.advance(1, note)
+        yield done

@@ -137,6 +137,17 @@ def test_overlap_finds_a_reworded_copy_but_not_a_template_with_other_numbers(run
     assert found["examples"][1] == {"problem": "line 2", "sample": "train, line 3"}
 
 
+def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path):
+    def splits(*names):
+        for name in names:
+            write_word_problems(tmp_path, name)
+        return {name: Source(tmp_path / f"{name}.jsonl", {}) for name in names}
+
+    report_overlap(splits("train"), splits("train", "test"), tmp_path)
+    found = read_json(tmp_path / "overlap.json")
+    assert (found["train"]["problems"], found["test"]["problems"]) == (400, 0)
+
+
 def test_python_s_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr("snaketune.data.encoding._BATCH_CHARACTERS", 5_000)
     monkeypatch.setattr("snaketune.data.text._CHUNK_BYTES", 5_000)

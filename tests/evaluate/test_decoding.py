@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -87,6 +88,19 @@ def test_deepseek_s_latent_attention_decodes_right(tiny_deepseek, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_start_that_prompts_share_is_read_once(device):
+    model, start, read = build("llama", device), [*range(96), *range(96)], []
+    requests = [replace(each, tokens=start + each.tokens) for each in some_requests(8, 3)]
+    hook = model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, ids: read.append(ids[0].numel())
+    )
+    found = replies(Decoder(model, 8, never), requests)
+    hook.remove()
+    assert sum(read) < 3 * len(start)
+    assert_greedy(model, requests, found)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_cache_grows_under_long_replies(device):
     model, requests = build("llama", device), some_requests(30, longest_reply=600)
     assert_greedy(model, requests, replies(Decoder(model, 20, never), requests))
@@ -107,9 +121,7 @@ def test_a_sampled_reply_depends_on_its_own_seed_and_not_on_the_batch():
     model, requests = build("llama"), some_requests(8)
     alone = replies(Decoder(model, 1, never, 1.0), requests)
     assert replies(Decoder(model, 8, never, 1.0), requests[::-1]) == alone
-    reseeded = [
-        Request(r.problem, 0, "", r.tokens, r.seed + 99, r.max_new_tokens) for r in requests
-    ]
+    reseeded = [replace(each, seed=each.seed + 99) for each in requests]
     assert replies(Decoder(model, 8, never, 1.0), reseeded) != alone
 
 

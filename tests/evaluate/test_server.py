@@ -1,0 +1,204 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+from evaluate.jobs import finished, generation_job
+
+from snaketune.data.tokenizer import Tokenizer
+from snaketune.errors import UserError
+from snaketune.evaluate import client
+from snaketune.evaluate.generation import generate
+from snaketune.evaluate.journal import saved_replies
+from snaketune.evaluate.records import ProblemSet
+from snaketune.evaluate.server import server_command, serving
+
+
+def test_a_real_server_is_started_gives_the_local_replies_and_is_stopped(
+    tiny_deepseek, problems, tmp_path
+):
+    """`transformers serve` takes no token ids, and adds a BOS to a prompt that has one."""
+    model = tmp_path / "a model; {port}"
+    published = Tokenizer(tiny_deepseek).published
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(published), num_hidden_layers=1, initializer_range=0.3, **shape
+    )
+    config.bos_token_id, config.eos_token_id = published.bos_token_id, published.eos_token_id
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(model)
+    published.save_pretrained(model)
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", "{model}"]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--device", "cpu"]
+    local = {"max_new_tokens": 6}
+    served = local | {"backend": "server", "server": {"command": command, "timeout_minutes": 4}}
+    replies = finished(generation_job(tmp_path / "served", model, problems, served))
+    assert not [p for p in psutil.Process().children(recursive=True) if "serve" in p.cmdline()]
+    assert replies == finished(generation_job(tmp_path / "local", model, problems, local))
+    assert len({reply.text for reply in replies}) > 1
+
+
+class Faulty(BaseHTTPRequestHandler):
+    """Answers with the prompt's length, except as `server.faults` says, one for each request."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append(body | {"key": self.headers["Authorization"]})
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        choice = {"text": f"{len(body['prompt'])} tokens", "finish_reason": "stop"}
+        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": 2}
+        answer = {"choices": [choice], "usage": usage}
+        if fault == "hang up":
+            return
+        if fault == "stall":
+            time.sleep(1.5)
+            return
+        if fault == "abort":
+            choice.update(text="half a rep", finish_reason="abort")
+        usage["prompt_tokens"] += fault == "miscount"
+        data = {"html": b"<html>", "no choices": b"{}"}.get(fault) or json.dumps(answer).encode()
+        if isinstance(fault, int):
+            data = f"refused {self.headers['Authorization']}".encode()
+        self.send_response(fault if isinstance(fault, int) else 200)
+        self.send_header("Location", "/elsewhere")
+        self.send_header("Content-Length", str(len(data) + 9 * (fault == "short")))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def faulty(problems, tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "SECONDS_BEFORE_RETRIES", (0, 0))
+    monkeypatch.setenv("SNAKETUNE_API_KEY", "secret")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Faulty) as server:
+        server.faults, server.seen = [], []
+        base = {"url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "named"}
+        config = {"backend": "server", "batch_size": 1, "temperature": 0.5, "top_p": 0.9}
+        config["server"] = {"base": base, "timeout_minutes": 1 / 60}
+        server.job = generation_job(tmp_path, tmp_path, problems, config)
+        server.right = [f"{len(p.tokens)} tokens" for p in ProblemSet.read(problems).problems]
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "fault", [429, 500, 503, "hang up", "stall", "short", "html", "no choices", "abort"]
+)
+def test_a_passing_fault_is_retried_and_never_becomes_a_reply(faulty, fault):
+    faulty.faults += [None, None, fault]
+    assert [reply.text for reply in finished(faulty.job)] == faulty.right
+    failed, retried = faulty.seen[2:4]
+    assert failed == retried
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ([500] * 3, "failed 3 times: HTTP 500"),
+        ([400], "answered HTTP 400"),
+        ([401], "Check SNAKETUNE_API_KEY"),
+        ([302], "answered HTTP 302"),
+        (["miscount"], "tokens of problem 3 as"),
+    ],
+)
+def test_a_lasting_fault_stops_the_step_and_the_next_run_asks_only_for_the_rest(
+    faulty, faults, message
+):
+    faulty.faults += [None] * 3 + faults
+    with pytest.raises(UserError, match=f"{message}.*Nothing was scored") as raised:
+        finished(faulty.job)
+    assert "secret" not in str(raised.value)
+    assert len(saved_replies(faulty.job.state)) == 2 and not faulty.job.output.exists()
+    faulty.seen.clear()
+    assert [reply.text for reply in finished(faulty.job)] == faulty.right
+    assert len(faulty.seen) == 1 + 4
+
+
+def test_requests_carry_the_settings_and_a_seed_of_their_own(faulty):
+    generate(faulty.job)
+    expected = {"model": "named", "key": "Bearer secret", "temperature": 0.5, "top_p": 0.9}
+    expected |= {"max_tokens": 1024, "skip_special_tokens": False}
+    assert all(request.items() >= expected.items() for request in faulty.seen[1:])
+    assert len({request["seed"] for request in faulty.seen[1:]}) == 6
+
+
+def test_a_server_with_another_tokenizer_is_refused_before_any_reply(faulty):
+    faulty.faults += ["miscount"] * 6
+    with pytest.raises(UserError, match="does not read a prompt of .* as we do"):
+        generate(faulty.job)
+
+
+def test_the_default_server_is_vllm_on_loopback():
+    server = {"command": None, "extra_args": ["--max-model-len", "4096"]}
+    settings = {"server": server, "precision": "bf16", "trust_remote_code": False}
+    assert " ".join(server_command(settings, Path("/m"), 81, 8)) == (
+        "vllm serve /m --host 127.0.0.1 --port 81 --tensor-parallel-size 8 "
+        "--generation-config vllm --dtype bfloat16 --max-model-len 4096"
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["sh", "-c", "echo out of memory; exit 3"], r"(?s)status 3 as it started.*out of memory"),
+        (["sleep", "600"], "not ready within"),
+        (["no-such-server"], "no-such-server, is not installed"),
+    ],
+)
+def test_a_server_that_does_not_start_says_why(tmp_path, command, message):
+    seconds = 0.3 if command[0] == "sleep" else 30
+    with pytest.raises(UserError, match=message), serving(command, bool, tmp_path / "log", seconds):
+        pytest.fail("it was never ready")
+
+
+HOLD_A_SERVER = """
+import sys, time
+from pathlib import Path
+from snaketune.evaluate.server import serving
+log = Path(sys.argv[1])
+with serving(["sh", "-c", "sleep 600 & echo $$ $!; wait"], log.read_text, log, 60):
+    print(log.read_text(), flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_the_server_and_its_workers_end_with_the_job(tmp_path, how):
+    command = [sys.executable, "-c", HOLD_A_SERVER, tmp_path / "log"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as job:
+        started = [psutil.Process(int(pid)) for pid in job.stdout.readline().split()]
+        os.killpg(job.pid, how)
+    assert len(started) == 2
+    deadline = time.monotonic() + 10
+    while any(map(is_alive, started)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    survivors = list(filter(is_alive, started))
+    for process in survivors:
+        process.kill()
+    assert not survivors
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from snaketune.plan.graph import Graph
 from snaketune.sources import lock, model_files
 from snaketune.store.local import describe_local, visible_files
 from snaketune.store.step import Input, Made, Step
-from snaketune.weights.formats import is_fp8
+from snaketune.weights.checkpoint import Checkpoint
 
 DOWNLOAD_VERSION = 1
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -46,15 +47,9 @@ class Sources:
             return Model(made, made, catalogue.model_config(), is_fp8=True)
         allowed = list if model.trust_remote_code else model_files.without_code
         if folder := local_path(model.source, key):
-            if not folder.is_dir():
-                raise UserError(f"{key}: {folder} is a file. Name the model's folder.")
-            names, where = visible_files(folder), str(folder)
-            config = model_files.read_config(names, _reader(folder), where)
-            fp8 = is_fp8(config, names, where)
-            needed = allowed(model_files.model_files(names, _reader(folder), where))
-            weights = describe_local(folder, self._store, needed)
-            tokenizer = describe_local(folder, self._store, model_files.tokenizer_files(needed))
-            return Model(weights, tokenizer, config, fp8)
+            if model.revision:
+                raise UserError(f"model.revision is for the Hub, and {folder} is a local path.")
+            return self._local_model(folder, allowed)
         entry = lock.locked_model(model.source, model.revision)
         needed = allowed(entry["files"])
         return Model(
@@ -85,6 +80,22 @@ class Sources:
         self.data_commits[data.source, data.revision] = entry["commit"]
         return self._download(label, entry, list(entry["files"]))
 
+    def _local_model(self, folder: Path, allowed: Callable[[list[str]], list[str]]) -> Model:
+        if not folder.is_dir():
+            raise UserError(f"model.source: {folder} is a file. Name the model's folder.")
+        names, where = visible_files(folder), str(folder)
+
+        def read(name: str) -> bytes:
+            return (folder / name).read_bytes()
+
+        config = model_files.read_config(names, read, where)
+        # Reads every header, so that a broken shard is found before a job is queued.
+        is_fp8 = Checkpoint(folder).is_fp8
+        needed = allowed(model_files.model_files(names, read, where))
+        weights = describe_local(folder, self._store, needed)
+        tokenizer = describe_local(folder, self._store, model_files.tokenizer_files(needed))
+        return Model(weights, tokenizer, config, is_fp8)
+
     def _download(self, label: str, entry: lock.Entry, names: list[str]) -> Made:
         # Keyed by content, so that a commit which only edits the README changes nothing.
         settings = {"files": {name: entry["files"][name] for name in names}}
@@ -114,7 +125,3 @@ def local_path(source: str, key: str) -> Path | None:
         offer = did_you_mean(path.name, (entry.name for entry in path.parent.iterdir()))
         hint = offer if offer.startswith("Did") else hint
     raise UserError(f"{key}: {json.dumps(source, ensure_ascii=False)} does not exist. {hint}")
-
-
-def _reader(folder: Path) -> model_files.ReadFile:
-    return lambda name: (folder / name).read_bytes()

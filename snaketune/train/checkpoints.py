@@ -29,9 +29,11 @@ class Checkpoints:
         self._rank = rank_in(world())
 
     def save(self, step: int, seconds: float) -> None:
-        unfinished = self._folder / "unfinished"
+        # A name of its own: over NFS, a reused one could still lead into the last checkpoint.
+        unfinished = self._folder / f"unfinished-{step}"
         if self._rank == 0:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            for abandoned in self._folder.glob("unfinished-*"):
+                shutil.rmtree(abandoned)
             unfinished.mkdir(parents=True)
         owned = {id(factor) for factor in self._engine.owned_factors()}
         tensors: dict[str, torch.Tensor] = {}

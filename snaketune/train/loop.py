@@ -57,6 +57,8 @@ class Loop:
                 self._record(row)
                 if step % spec.checkpoint_every_steps == 0 or step == last:
                     self.seconds = time.monotonic() - started
+                    if self.is_leader:
+                        self.metrics.settle()
                     self.checkpoints.save(step, self.seconds)
 
     def train_step(self, step: int) -> Row:

@@ -1,6 +1,7 @@
 """Each step's figures: a JSON Lines file, and optionally TensorBoard or Weights & Biases."""
 
 import json
+import os
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
@@ -49,6 +50,10 @@ class Metrics:
                 self._board.add_scalar(name, value, row["step"])
         if self._wandb:
             self._wandb.log(figures, step=row["step"])
+
+    def settle(self) -> None:
+        """See that the rows are on disk before a checkpoint claims their steps."""
+        os.fsync(self._file.fileno())
 
     def _read(self) -> list[Row]:
         rows = []

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -13,10 +14,14 @@ from train import reference, toys
 from train.bench import ROOT, adapter, rows
 from train.reference import divergence, plain
 
+from snaketune.builtin.tiny_deepseek import tensor_specs
 from snaketune.data.samples import Samples
 from snaketune.errors import UserError
+from snaketune.train.adapter import factors
+from snaketune.train.building import build_network
 from snaketune.train.held_out import held_out_loss
 from snaketune.train.launch import launch_training
+from snaketune.train.spec import Spec
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -55,6 +60,18 @@ def test_routers_and_the_head_stay_frozen_and_each_expert_has_its_own_keys(bench
     names = set(adapter(tmp_path))
     assert "base_model.model.model.layers.3.mlp.experts.7.up_proj.lora_A.weight" in names
     assert not [name for name in names if ".gate." in name or "lm_head" in name]
+
+
+def test_the_real_r1_config_builds_with_the_recipes_adapter_and_names(real_data, tmp_path):
+    folder, targets = real_data / "models/DeepSeek-R1", "gate_proj up_proj down_proj"
+    config = json.loads((folder / "config.json").read_text())
+    job = toys.make_job(folder, tmp_path, tmp_path, lora={"rank": 8, "targets": targets})
+    network, _ = build_network(Spec.from_job(job), SimpleNamespace(config=config), None)
+    values = sum(factor.parameter.numel() for factor in factors(network))
+    assert round(values / 1e9, 1) == 3.3
+    stored = {name for name, _, _ in tensor_specs(config)}
+    frozen = {name for name in network.state_dict() if ".update." not in name}
+    assert {name.replace(".experts.", ".experts.255.") for name in frozen} <= stored
 
 
 def test_first_values_depend_on_the_seed_and_the_name_alone(bench, tmp_path):

@@ -1,18 +1,22 @@
 """What happens before any job starts."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 import yaml
 from sources.fake_hub import folder_files
+from train.toys import write_model
 from workflow.work_folder import ROOT, TINY, WorkFolder
 
 from snaketune.builtin.tiny_deepseek import CONFIG, tensor_specs
 from snaketune.config.loading import load_config, load_config_file
 from snaketune.errors import UserError
 from snaketune.plan.pipeline import build_pipeline
+from snaketune.plan.schedule import Request, schedule
+from snaketune.store.survey import Survey
 
 LARGE_PRESETS = sorted(ROOT.glob("config/deepseek-*.yaml"))
 ROWS = "".join(
@@ -61,6 +65,29 @@ def test_a_source_that_cannot_work_is_named(tmp_path, changes, message):
     (tmp_path / "train.jsonl").write_text(ROWS)
     with pytest.raises(UserError, match=message):
         plan(**changes)
+
+
+def test_a_local_model_is_checked_before_any_job_and_known_by_its_content(tiny_deepseek, tmp_path):
+    copy = shutil.copytree(tiny_deepseek, tmp_path / "my model")
+    (copy / "README.md").write_text("notes")
+    keys = [plan(model=str(folder)).step("train").product for folder in (tiny_deepseek, copy)]
+    assert keys[0] == keys[1]
+    shard = next(copy.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(UserError, match=shard.name):
+        plan(model=str(copy))
+
+
+@pytest.mark.parametrize("stage", ["download", "cast"])
+def test_redoing_a_stage_with_nothing_to_do_still_redoes_its_followers(tmp_path, stage):
+    model = str(write_model(tmp_path / "llama", "llama"))
+    pipeline = build_pipeline(
+        load_config(yaml.safe_load(TINY.read_text()) | {"model": model}), ROOT
+    )
+    schedule(pipeline.graph, pipeline.plan, Request(redo=[stage]), Survey(pipeline.plan))
+    redone = {pipeline.plan.steps[product].kind for product in pipeline.plan.redo}
+    assert {"train", "generate", "report"} <= redone
+    assert ("prepare" in redone) == (stage == "download")
 
 
 def test_planning_imports_neither_torch_nor_snakemake():

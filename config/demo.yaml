@@ -12,6 +12,7 @@ train:
   lr: 1e-3
   max_steps: 25
   samples_per_step: 4
+  validate_every_steps: 25
 eval:
   sets:
     word-problems: builtin:word-problems

@@ -78,17 +78,19 @@ def one_core(scratch: Path, args: argparse.Namespace) -> None:
         blocks = weight.float().view(len(scale), 128, -1, 128)
         return (blocks * scale[:, None, :, None]).view(weight.shape).bfloat16()
 
-    def rate(work: Callable[[str], object]) -> float:
-        times = []
-        for name in names * args.repeats:
-            started = time.thread_time()
-            work(name)
-            times.append(time.thread_time() - started)
-        return tensors[names[0]].numel() / statistics.median(times) / 1e9
+    def streamed(name: str) -> object:
+        return list(model.weights[name].cast_strips())
+
+    def rate(work: Callable[[str], object], name: str) -> float:
+        started = time.thread_time()
+        work(name)
+        return tensors[name].numel() / (time.thread_time() - started) / 1e9
 
     if not all(torch.equal(plain(name), model.read(name)) for name in names):
         sys.exit("The cast differs from plain torch.")
-    ours, theirs = rate(lambda name: list(model.weights[name].cast_strips())), rate(plain)
+    # In turns, so that a busy spell on the machine slows both.
+    rates = [(rate(streamed, name), rate(plain, name)) for name in names * 5]
+    ours, theirs = np.median(rates, axis=0)
     print(f"one core: ours {ours:.2f} GB/s of fp8, torch {torch.__version__} {theirs:.3f} GB/s")
     judge("cast against plain torch, per core", ours / theirs, least=10)
 

@@ -7,7 +7,9 @@
 #include <string.h>
 
 /* Chosen when loaded, because the nodes that share one build may have different CPUs. */
-#if defined(__x86_64__) && defined(__GLIBC__)
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define KERNEL __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__)
 #define KERNEL __attribute__((target_clones("avx2", "default")))
 #else
 #define KERNEL
@@ -27,11 +29,17 @@ INLINE float float_of(uint32_t bits) {
 }
 
 INLINE float fp8_value(uint32_t code) {
-    return float_of((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120f;
+    return float_of((uint32_t)(int8_t)code << 20 & 0x87F00000) * 0x1p120f;
 }
 
-KERNEL void cast(int64_t rows, int64_t columns, int64_t width, const float *scales,
-                 const uint8_t *restrict codes, uint16_t *restrict out) {
+/* Returns whether a code is NaN. */
+KERNEL int cast(int64_t rows, int64_t columns, int64_t width, const float *scales,
+                const uint8_t *restrict codes, uint16_t *restrict out) {
+    uint8_t largest = 0;
+    for (int64_t i = 0; i < rows * columns; i++) {
+        uint8_t size = codes[i] & 0x7F;
+        largest = size > largest ? size : largest;
+    }
     for (int64_t row_end = columns; row_end <= rows * columns; row_end += columns)
         for (int64_t start = row_end - columns; start < row_end; start += width) {
             int64_t stop = start + width < row_end ? start + width : row_end;
@@ -41,6 +49,7 @@ KERNEL void cast(int64_t rows, int64_t columns, int64_t width, const float *scal
                 out[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
             }
         }
+    return largest == 0x7F;
 }
 
 /* `sums` gains update * update, error * update and error * error. */

@@ -35,8 +35,9 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def cast(codes: np.ndarray, scales: np.ndarray, width: int, out: np.ndarray) -> None:
-    _call("cast", *codes.shape, width, scales, codes, out)
+def cast(codes: np.ndarray, scales: np.ndarray, width: int, out: np.ndarray) -> bool:
+    """Fills `out` with bf16. Returns whether a code is NaN."""
+    return bool(_call("cast", *codes.shape, width, scales, codes, out))
 
 
 def merge_bf16(
@@ -61,10 +62,10 @@ def merge_fp8(
     return out, sums.tolist()
 
 
-def _call(name: str, *arguments: int | np.ndarray) -> None:
+def _call(name: str, *arguments: int | np.ndarray) -> int:
     assert all(isinstance(value, int) or value.flags.c_contiguous for value in arguments)
     raw = (
         ctypes.c_int64(value) if isinstance(value, int) else ctypes.c_void_p(value.ctypes.data)
         for value in arguments
     )
-    getattr(library(), name)(*raw)
+    return getattr(library(), name)(*raw)

@@ -66,7 +66,7 @@ class Weight(NamedTuple):
         """As stored, with NaN refused."""
         for row, bits in self.stored.strips(start, stop):
             if floats.has_nan(bits, self.stored.dtype):
-                raise UserError(f"{self.stored} holds NaN. Replace the file with a sound copy.")
+                raise self._nan_error()
             yield row, bits
 
     def cast_strips(
@@ -77,16 +77,22 @@ class Weight(NamedTuple):
             yield from self.strips(start, stop)
             return
         grid, blocks, buffer = self.scale.grid(), self.scale.blocks, None
-        for row, codes in self.strips(start, stop):
+        for row, codes in self.stored.strips(start, stop):
             buffer = np.empty(codes.shape, np.uint16) if buffer is None else buffer[: len(codes)]
             scales = grid[blocks.grid_rows(row, row + len(codes))]
             if kernels.library():
-                kernels.cast(codes, scales, blocks.width, buffer)
+                has_nan = kernels.cast(codes, scales, blocks.width, buffer)
             else:
+                has_nan = floats.has_nan(codes, self.stored.dtype)
                 for tile in tiles(codes):
                     values = floats.scaled_fp8(codes[tile], blocks.spread(scales[tile]))
                     buffer[tile] = floats.narrow(values, "BF16")
+            if has_nan:
+                raise self._nan_error()
             yield row, buffer
+
+    def _nan_error(self) -> UserError:
+        return UserError(f"{self.stored} holds NaN. Replace the file with a sound copy.")
 
 
 def tiles(strip: np.ndarray) -> Iterator[slice]:

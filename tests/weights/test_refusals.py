@@ -9,6 +9,7 @@ from weights import folders
 from weights.folders import INDEX, edit_json, write_adapter, write_model
 
 from snaketune.errors import UserError
+from snaketune.weights import kernels
 from snaketune.weights.cast import cast
 from snaketune.weights.formats import is_fp8
 from snaketune.weights.merge import merge
@@ -58,6 +59,12 @@ def assert_refused(message, function, *arguments):
 )
 def test_a_bad_tensor_is_refused_by_name(changes, message, tmp_path):
     assert_refused(message, cast, base_model(tmp_path, changes), tmp_path / "out")
+
+
+def test_nan_is_also_found_without_the_compiled_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "library", lambda: None)
+    base = base_model(tmp_path, {"p.weight": with_code(0xFF)})
+    assert_refused(r"p\.weight in .* NaN", cast, base, tmp_path / "out")
 
 
 def reindexed(home):

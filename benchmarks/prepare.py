@@ -44,7 +44,15 @@ def main() -> None:
         data, output = Path(scratch, "samples.jsonl"), Path(scratch, "prepared")
         for count in (args.samples // 10, args.samples):
             write_samples(data, sized, count)
-            command = [SCRIPT, "--model", args.model, "--input", data, "--output", output]
+            command: list[str | Path] = [
+                SCRIPT,
+                "--model",
+                args.model,
+                "--input",
+                data,
+                "--output",
+                output,
+            ]
             started = time.perf_counter()
             usage = subprocess.check_output(
                 [sys.executable, "-c", MEASURE, sys.executable, *command]

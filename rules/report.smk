@@ -1,4 +1,4 @@
-# In: the metrics and the graded replies. Out: report.html.
+# In: the metrics. Out: report.html.
 
 
 rule report:

@@ -6,6 +6,7 @@ report of a metrics.json as one HTML file.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from snaketune import command
 from snaketune.files import write_text
@@ -19,26 +20,25 @@ def by_hand() -> None:
     action.add_argument("--summary", type=Path, metavar="DIR")
     action.add_argument("--metrics", type=Path, metavar="FILE")
     parser.add_argument("--output", type=Path)
-    parser.add_argument("--train", type=Path, metavar="DIR", help="holds metrics.jsonl")
     args = parser.parse_args()
     if args.summary:
         print(summary(read_metrics(args.summary / "metrics.json")))
         print(f"Report: {args.summary / 'report.html'}")
     elif args.output:
-        write_report(args.metrics, args.train, {"name": args.output.stem}, args.output)
+        write_report(args.metrics, {"name": args.output.stem}, args.output)
     else:
         parser.error("--metrics needs --output")
 
 
 def work(job: Job) -> None:
     metrics = job.inputs["compare"] / "metrics.json"
-    write_report(metrics, job.inputs["train"], job.settings, job.output / "report.html")
+    write_report(metrics, job.settings, job.output / "report.html")
 
 
-def write_report(metrics: Path, train: Path | None, run: dict, output: Path) -> None:
+def write_report(metrics: Path, run: dict[str, Any], output: Path) -> None:
     from snaketune.report.page import render_page
 
-    write_text(output, render_page(read_metrics(metrics), train, run))
+    write_text(output, render_page(read_metrics(metrics), run))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ _LOST_BACKSLASH = re.compile(
     r"|\t(?:imes|heta|riangle|herefore|ilde(?=\{)|ext(?:bf|it|rm)?(?=\{)|frac(?=\{))(?![a-z])"
     r"|\r(?:ight|ightarrow|angle|floor|ceil|ho)(?![a-z])"
 )
-_LOST_IN_MATH = re.compile(r"[\n\t](?:eq?|abla|otin|u|o|an|au)(?![a-z])(?=[^$\n]*\$)")
+_LOST_IN_MATH = re.compile(r"[\n\t](?:eq?|abla|otin|u|o|an|au)(?![a-z])(?=[^$\n]{0,200}\$)")
 _ESCAPES = {"\b": "b", "\f": "f", "\t": "t", "\r": "r", "\n": "n", "\a": "a", "\v": "v"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -48,7 +48,7 @@ def text_of(value: Any, name: str) -> str:
 def _lost_in_math(text: str) -> re.Match[str] | None:
     """`\\neq`, `\\tan` and the like, where they break into a `$...$` that then closes."""
     for found in _LOST_IN_MATH.finditer(text):
-        before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()][-200:]
+        before = text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
         # A dollar sign before a digit is more often a price.
         if before.count("$") % 2 and not before.rpartition("$")[2][:1].isdigit():
             return found

@@ -1,6 +1,7 @@
 """The rows of a file or a folder, in whichever format each file has."""
 
-import os
+import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,9 @@ from snaketune.data.row import Row
 from snaketune.data.table_rows import read_table_rows
 from snaketune.data.text import first_character, open_bytes
 from snaketune.errors import UserError
+from snaketune.store.local import visible_files
+
+log = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -56,17 +60,13 @@ def data_files(path: Path) -> list[Path]:
         raise UserError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    files = []
-    for folder, subfolders, names in os.walk(path, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        files += [
-            Path(folder, name)
-            for name in names
-            if _suffix(Path(name)) in _SUFFIXES and name[0] != "." and name not in _NOT_DATA
-        ]
+    names = [Path(name) for name in visible_files(path)]
+    files = [name for name in names if _suffix(name) in _SUFFIXES and name.name not in _NOT_DATA]
+    if {"train", "test"} <= {word for name in files for word in re.findall("[a-z]+", str(name))}:
+        log.warning("%s holds both train and test files, and all of them are read as one set", path)
     if not files:
         raise UserError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)} or those + .gz.")
-    return sorted(files)
+    return [path / name for name in sorted(files)]
 
 
 def _suffix(file: Path) -> str:

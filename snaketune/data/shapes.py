@@ -24,7 +24,7 @@ _NAMES = {
 }
 COLUMN_ROLES = tuple(role for role in _NAMES if role not in ("input", "history"))
 _KNOWN = {name for names in _NAMES.values() for name in names}
-_MAP_THEM = "Name the columns in the config, as in columns: {prompt: NAME, response: NAME}"
+_MAP_THEM = "Name them with columns: {prompt: NAME, response: NAME}, or --column prompt=NAME"
 
 
 class UnknownShape(BadRow):
@@ -131,7 +131,10 @@ def _response(row: "_Columns") -> list[Message]:
         raise row.lacks("the reply, such as 'completion', 'solution' or 'answer'")
     if is_message_list(row.value(role)):
         return read_messages(row.value(role), row.name(role))
-    return [reply(row.required(role), row.text("reasoning"))]
+    reasoning = row.text("reasoning")
+    # Some sets use that name for a switch.
+    is_switch = reasoning.strip().lower() in ("on", "off", "true", "false")
+    return [reply(row.required(role), "" if is_switch else reasoning)]
 
 
 def _history(row: "_Columns") -> list[Message]:

@@ -60,7 +60,7 @@ class Batch:
     def _read(
         self, prompts: Sequence[list[int]], shared: int = 0
     ) -> tuple[torch.Tensor, Any, torch.Tensor]:
-        """The first `shared` tokens, which all prompts have, are read once. Padding follows them."""
+        """The first `shared` tokens, alike in all prompts, are read once. Padding follows them."""
         width, device = max(map(len, prompts)), self._model.device
         padded = [p[:shared] + [-1] * (width - len(p)) + p[shared:] for p in prompts]
         ids = torch.tensor(padded, device=device)
@@ -178,9 +178,11 @@ class _SlotLayer(DynamicLayer):
             for store in self.stores
         ]
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        views = [store[: len(keys), :, : self.width] for store in self.stores]
-        for view, new in zip(views, (keys, values), strict=True):
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        views = [store[: len(key_states), :, : self.width] for store in self.stores]
+        for view, new in zip(views, (key_states, value_states), strict=True):
             view.scatter_(2, self.positions[:, :, None, None].expand_as(new), new)
         return tuple(views)
 

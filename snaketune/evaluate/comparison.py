@@ -1,5 +1,6 @@
 """The compare step: both models' grades, and what the other steps measured, as metrics.json."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,6 +40,7 @@ def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
         "sets": sets,
         "data": read("prepare", "summary.json"),
         "training": training,
+        "loss_curve": _loss_curve(inputs["train"] / "metrics.jsonl") if training else [],
         "merge": _survival(
             read("merge", "merge_stats.json"), training, read("held_out", "held_out.json")
         ),
@@ -119,17 +121,25 @@ def _count(grades: list[Grade], *outcomes: str) -> list[int]:
     return [sum(grade.outcome in outcomes for grade in problem) for problem in _by_problem(grades)]
 
 
+def _loss_curve(log: Path) -> list[dict[str, Any]]:
+    """Each step, with those of its two losses that were measured."""
+    rows = map(json.loads, log.read_text(encoding="utf-8").splitlines())
+    keys = ("step", "loss", "validation_loss")
+    return [{key: row[key] for key in keys if row.get(key) is not None} for row in rows]
+
+
 def _survival(merge: Any, training: Any, held_out: Any) -> dict[str, Any] | None:
     """The merge's own figures, and whether the written model still holds the fine-tune."""
     if merge is None:
         return None
     adapter_loss = (training or {}).get("validation_loss_end")
     written_loss = (held_out or {}).get("loss")
-    kept = merge["total"]["kept"]
     # Written so that a NaN fails.
-    keeps_update = kept is None or kept >= LEAST_KEPT
-    keeps_loss = None in (adapter_loss, written_loss) or (
-        written_loss - adapter_loss <= MOST_LOSS_ADDED
+    keeps_update = merge["total"]["kept"] >= LEAST_KEPT
+    keeps_loss = (
+        adapter_loss is None
+        or written_loss is None
+        or written_loss - adapter_loss <= MOST_LOSS_ADDED
     )
     return merge | {
         "adapter_loss": adapter_loss,

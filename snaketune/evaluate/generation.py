@@ -1,6 +1,7 @@
 """The generate step: split the requests, skip what is saved, and gather the replies in order."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,7 +55,7 @@ def gather(job: Job) -> None:
 
 def make_requests(problem_set: ProblemSet, settings: Mapping[str, Any]) -> list[Request]:
     """A request's seed follows from its prompt, so it does not matter which others there are."""
-    room = problem_set.context or float("inf")
+    room = problem_set.context or sys.maxsize
     return [
         Request(
             index,

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
@@ -71,9 +72,9 @@ def group_equal(answers: list[str]) -> list[int]:
 
 def _unmarked_answer(said: str) -> str | None:
     line = answer_line(said)
+    if line and (len(line.split()) == 1 or _as_words(line)):
+        return line
     for text in filter(None, (line, said)):
-        if text is line and len(text.split()) == 1:
-            return text
         found = parse(respell_numbers(text), parsing_timeout=None)
         if found and isinstance(found[-1], str):
             return _with_percent(found)
@@ -106,6 +107,9 @@ def _decimal_places(parsed: list[Any]) -> int:
     decimals = [atom for value in values for atom in value.atoms(Float)]
     if not decimals:
         return 6
-    numbers = decimals + [value.evalf() for value in values if value.is_number]
+    numbers = list(decimals)
+    for value in values:
+        with suppress(Exception):  # SymPy raises all sorts, on 3 / 0.0 for one.
+            numbers += [value.evalf()] if value.is_number else []
     sizes = [abs(float(number)) for number in numbers if isinstance(number, Float)]
     return max([6, *(3 - math.floor(math.log10(size)) for size in sizes if 0 < size < 1)])

@@ -1,5 +1,6 @@
 """The problems step: prompts with checked gold answers, before any model runs."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from snaketune.evaluate.judge import is_parsable
 from snaketune.evaluate.records import Problem, ProblemSet
 
 _SECONDS_TO_PARSE = 10
+_DECIMAL_COMMA = re.compile(r"[\d.]+,\d\d?|0,\d+")
 
 
 def build_problems(
@@ -33,6 +35,8 @@ def build_problems(
             continue
         if not parsable[gold]:
             source.note(prompt.row, "gold_compared_as_text", repr(gold[:60]))
+        if _DECIMAL_COMMA.fullmatch(gold):
+            source.note(prompt.row, "gold_read_as_two_numbers", f"{gold!r}; decimals take a point")
         if prompt.text in seen:
             source.note(prompt.row, "duplicate")
         seen.add(prompt.text)

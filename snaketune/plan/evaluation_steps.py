@@ -32,7 +32,7 @@ def add_evaluation(
 
 def add_report(graph: Graph, config: Config, compare: Step, shown_config: dict[str, Any]) -> None:
     settings = {"name": config.name, "model": config.model.source, "config": shown_config}
-    inputs = compare.inputs | {"compare": compare.output()}
+    inputs: dict[str, Input] = {"compare": compare.output()}
     report = graph.add("report", Step("report", "report", REPORT_VERSION, settings, inputs))
     graph.link("report.html", report, "report.html")
 

@@ -25,7 +25,7 @@ class Chart:
 
 def loss_chart(rows: list[dict[str, Any]]) -> Chart | None:
     training, validation = (
-        [(row["step"], row[key]) for row in rows if math.isfinite(_or_nan(row.get(key)))]
+        [(row["step"], row[key]) for row in rows if math.isfinite(row.get(key, math.nan))]
         for key in ("loss", "validation_loss")
     )
     if not training:
@@ -50,10 +50,6 @@ def loss_chart(rows: list[dict[str, Any]]) -> Chart | None:
         [(y(tick), f"{tick:g}") for tick in y_ticks],
         stride,
     )
-
-
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value
 
 
 def _ticks(highest: float) -> list[float]:

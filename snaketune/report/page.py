@@ -1,6 +1,5 @@
 """report.html: one file, with no script and nothing to fetch."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from snaketune.report import findings
 from snaketune.report.chart import loss_chart
 
 
-def render_page(metrics: dict[str, Any], train: Path | None, run: Mapping[str, Any]) -> str:
-    """`train` holds metrics.jsonl. `run` has the run's `name`, and maybe `model` and `config`."""
-    lines = (train / "metrics.jsonl").read_text(encoding="utf-8").splitlines() if train else []
+def render_page(metrics: dict[str, Any], run: Mapping[str, Any]) -> str:
+    """`run` has the run's `name`, and maybe `model` and `config`."""
     config = run.get("config")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -40,5 +38,5 @@ def render_page(metrics: dict[str, Any], train: Path | None, run: Mapping[str, A
         config=config and yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
         metrics=metrics,
         warnings=findings.warnings(metrics),
-        chart=loss_chart([json.loads(line) for line in lines]),
+        chart=loss_chart(metrics["loss_curve"]),
     )

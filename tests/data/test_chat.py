@@ -165,7 +165,8 @@ def test_a_template_s_own_generation_markers_agree_with_our_mask(tmp_path):
         ),
         (
             None,
-            "<s>System: Rules\n\nUser: Q1\n\nAssistant: A1<|end|>\n\nUser: Q2\n\nAssistant: A2<|end|>",
+            "<s>System: Rules\n\nUser: Q1\n\nAssistant: A1<|end|>"
+            "\n\nUser: Q2\n\nAssistant: A2<|end|>",
             " A1<|end|> A2<|end|>",
         ),
     ],

@@ -163,7 +163,7 @@ BROKEN = {
         "question,answer\né,1\n".encode() + b"\xe9,2\n",
         "line 3: a byte that is not UTF-8",
     ),
-    "russian.csv": ("question,answer\nСколько,1\n".encode("cp1251"), "line 2: the text is neither"),
+    "russian.csv": ("question,answer\nДюжины,1\n".encode("cp1251"), "line 2: the text is neither"),
     "half.csv": ("question,answer\nQ,1\nQ,2".encode("utf-16")[:-1], "line 3: the UTF-16"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 50)[:-12], "damaged gzip"),
     "cut.parquet": (PARQUET[:-20], "damaged Parquet"),

@@ -10,7 +10,9 @@ USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content":
 def read(tmp_path, rows, **settings):
     source = Source(write_rows(tmp_path / "rows.jsonl", rows), settings)
     samples = [sample for _, sample in source.read(source.shapes.sample)]
-    return [each.text or [(m.role, m.content) for m in each.messages] for each in samples]
+    return [
+        each.text or [(m.role, m.reasoning + m.content) for m in each.messages] for each in samples
+    ]
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,7 @@ def read(tmp_path, rows, **settings):
         {"instruction": "Q", "input": "", "output": "A", "text": "all of it again"},
         {"input": "Q", "output": "A"},
         {"prompt": "Q", "completion": "A"},
+        {"prompt": "Q", "completion": "A", "reasoning": "off"},
         {"prompt": [USER], "completion": [REPLY]},
         {"problem": "Q", "solution": "A", "answer": "the bare result"},
         {"QUESTION": "Q", " Answer ": "A", "id": 3},
@@ -81,5 +84,5 @@ def test_a_row_that_cannot_be_used_says_why(tmp_path, row, message):
 
 
 def test_a_misspelt_mapping_gets_the_nearest_column(tmp_path):
-    with pytest.raises(UserError, match="no column 'qestion'. Did you mean 'question'"):
+    with pytest.raises(UserError, match=r"no column 'qestion'\. Did you mean 'question'"):
         read(tmp_path, [{"question": "Q", "answer": "A"}], columns={"prompt": "qestion"})

@@ -83,17 +83,21 @@ def test_gold_that_cannot_be_used_is_reported_before_any_model_runs(tmp_path):
         {"question": "A", "answer": "007"},
         {"problem": "B", "solution": "The claim follows by induction, as was to be shown."},
         {"question": "C", "answer": r"\frac{1}{"},
-        {"problem": "A", "solution": r"So \boxed{2}."},
+        {"problem": "A", "solution": r"So \boxed{2,5}."},
     ]
     found = problems_of(tmp_path, rows, instruction="Box it.")
     assert [(each.place, each.gold) for each in found.problems] == [
         ("line 1", "007"),
         ("line 3", r"\frac{1}{"),
-        ("line 4", "2"),
+        ("line 4", "2,5"),
     ]
     assert found.problems[0].prompt == "<|start|>user\nA\n\nBox it.<|end|>\n<|start|>assistant\n"
     assert found.source["dropped"] == {"no_gold": 1}
-    assert found.source["noted"] == {"duplicate": 1, "gold_compared_as_text": 1}
+    assert list(found.source["noted"]) == [
+        "duplicate",
+        "gold_compared_as_text",
+        "gold_read_as_two_numbers",
+    ]
 
 
 def test_a_set_that_is_mostly_without_gold_is_refused(tmp_path):

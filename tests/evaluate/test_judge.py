@@ -65,6 +65,7 @@ def test_an_equal_answer_is_correct(gold, answer):
         (r"\frac{1}{10^{7}}", "0.0000004"),
         (r"\frac{1}{3}", "0.33"),
         ("1.5", "2 1/2"),
+        ("3", "3/0.0"),
         ("2", "2 million"),
         ("listen", "silent"),
         ("(1, 2)", "(2, 1)"),
@@ -99,6 +100,7 @@ def test_a_different_answer_is_wrong(gold, answer):
         ("1234", r"It costs 1\,234 in all.", "correct"),
         ("0.00001", "It is 1e-05.", "correct"),
         ("0.5", "It is 50%.", "correct"),
+        ("New York", "I see 2 choices.\nAnswer: New York", "correct"),
         ("Paris", "paris.", "correct"),
         ("4", "I cannot say.", "unparsable"),
         ("4", "", "unparsable"),
@@ -152,7 +154,8 @@ def test_a_box_gives_back_whatever_balanced_text_it_holds(before, content, after
 
 def test_random_scraps_of_latex_never_crash_the_grader():
     rng = random.Random(0)
-    scraps = r"\boxed{ { } \frac $ ^ _ 1 0.5 e - , \, % #### </think> A: \text{ ( ] = ! ½ x".split()
+    typed = r"\boxed{ { } \frac $ ^ _ 1 0.5 e - , \, % #### </think> A: \text{ ( ] = ! ½ x"
+    scraps = typed.split()
     texts = ["".join(rng.choices([*scraps, " ", "\n"], k=rng.randint(1, 9))) for _ in range(300)]
     assert all(isinstance(as_latex(text), str) for text in texts)
     cases = [(rng.choice(["1", text]), text, False, False) for text in texts]

@@ -137,7 +137,7 @@ def test_requests_carry_the_settings_and_a_seed_of_their_own(faulty):
 
 def test_a_server_with_another_tokenizer_is_refused_before_any_reply(faulty):
     faulty.faults += ["miscount"] * 6
-    with pytest.raises(UserError, match="does not read a prompt of .* as we do"):
+    with pytest.raises(UserError, match=r"does not read a prompt of .* as we do"):
         generate(faulty.job)
 
 

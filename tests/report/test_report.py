@@ -1,0 +1,150 @@
+import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from data.chat_models import made_up, turns, write_rows
+
+from snaketune.config.data import DataConfig
+from snaketune.data.prepare import prepare
+from snaketune.evaluate.comparison import compare
+from snaketune.evaluate.grading import grade_replies
+from snaketune.evaluate.records import GRADES, Grade, Problem, ProblemSet, Reply, write_records
+from snaketune.files import hash_json, read_json, write_json
+from snaketune.report.chart import loss_chart
+from snaketune.report.page import render_page
+
+HOSTILE = '<script>alert("x")</script>{{ 7*7 }}'
+TRAINING = {"steps": 3, "trainable_parameters": 1000, "seconds": 4.2, "engine": "torch"}
+TRAINING |= {"device": "cpu", "precision": "fp32"}
+
+
+def write_run(folder, base="w" * 20, name="sums", kept=1.0, written_loss=0.5, overlapping=0):
+    """The inputs of the compare step. In `base`, `c` is correct, `w` wrong and `x` cut off."""
+    outcomes = {"c": "correct", "w": "wrong", "x": "cut_off"}
+    inputs = {key: folder / key for key in ("prepare", "train", "merge", "held_out", "overlap")}
+    for model, letters in {"base": base, "tuned": "c" * 12 + "w" * 8}.items():
+        inputs[f"{model}/{name}"] = folder / model
+        grades = [Grade(i, 0, outcomes[letter], "1", 0, 9) for i, letter in enumerate(letters)]
+        write_records(folder / model / GRADES, grades)
+    rows = [turns("Q", f"A{number}") for number in range(30)] + [{HOSTILE: "1"}]
+    data = DataConfig(train={"source": "any", "skip_bad_rows": True})
+    paths = {"train": write_rows(folder / "rows.jsonl", rows)}
+    prepare(
+        made_up(folder / "model"), paths, data.settings() | {"max_length": 99}, folder / "prepare"
+    )
+    losses = {"validation_loss_start": 2.0, "validation_loss_end": 0.5 if written_loss else None}
+    write_json(folder / "train/summary.json", TRAINING | losses)
+    steps = [{"step": 0, "validation_loss": 2.0}] + [{"step": n, "loss": 2 / n} for n in (1, 2, 3)]
+    write_rows(folder / "train/metrics.jsonl", steps)
+    figures = {"kept": kept, "noise": 0.25}
+    stats = {"dtype": "bf16", "rounding": "nearest", "total": figures, "kinds": {"q_proj": figures}}
+    write_json(folder / "merge/merge_stats.json", stats)
+    write_json(folder / "held_out/held_out.json", {"loss": written_loss})
+    overlap = {"problems": overlapping, "rows": overlapping, "examples": []}
+    write_json(folder / "overlap/overlap.json", {name: overlap})
+    write_json(folder / "metrics.json", compare(inputs))
+    return read_json(folder / "metrics.json")
+
+
+class Page(HTMLParser):
+    def __init__(self, folder, run=None, **changes):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.html = render_page(write_run(folder, **changes), run or {"name": "run"})
+        self.feed(self.html.partition("</style>")[2])
+        self.text = re.sub(r"\s+", " ", self.text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+        self.text += " " * (tag == "td")
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def test_the_verdict_comes_first_and_the_figures_follow(tmp_path):
+    page = Page(tmp_path)
+    assert page.text.startswith(" run sums: The tuned model is better.")
+    for expected in (
+        "base 0/20 (0.0%), tuned 12/20 (60.0%), p = 0.00049",
+        "0.0% 0.0% to 16.1% 60.0% 38.7% to 78.1%",
+        "12 problems gained and 0 lost",
+        "cut off 0 0",
+        "q_proj 100.0% 0.25×",
+        "0.500 as written, and 0.500 with the unmerged adapter",
+    ):
+        assert expected in page.text
+    assert "Warning" not in page.text
+    assert {"polyline", "circle"} <= page.tags
+
+
+@pytest.mark.parametrize(
+    ("changes", "sentence"),
+    [
+        ({"base": "c" * 10 + "w" * 10}, "The difference may be noise."),
+        ({"base": "c" * 12 + "w" * 8}, "No problem changed its score."),
+        ({"base": "c" * 20}, "The tuned model is worse."),
+        ({"base": "x" * 10 + "w" * 10}, "scores higher, but cut-offs could explain it."),
+        ({"base": "x" * 2 + "w" * 18}, "2 of the base model's 20 replies were cut off."),
+        ({"kept": 0.97}, "did not survive in the written model: it kept 97.0% of the update"),
+        ({"written_loss": 0.521}, "held-out loss is 0.521 against the adapter's 0.500"),
+        ({"written_loss": float("nan")}, "did not survive"),
+        ({"written_loss": None}, "not measured as written"),
+        ({"overlapping": 3}, "3 of its problems also occur in the training data"),
+    ],
+)
+def test_the_report_says_plainly_what_not_to_trust(tmp_path, changes, sentence):
+    assert sentence in Page(tmp_path, **changes).text
+
+
+def test_a_fine_tune_just_within_both_limits_gets_no_warning(tmp_path):
+    assert "Warning" not in Page(tmp_path, kept=0.98, written_loss=0.519).text
+
+
+def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
+    run = {"name": HOSTILE, "model": HOSTILE, "config": {"name": HOSTILE}}
+    page = Page(tmp_path, run, name=HOSTILE)
+    assert page.text.count(HOSTILE) == 6
+    assert "<script" not in page.html and not {"src", "href"} & page.attributes
+
+
+@pytest.mark.parametrize("steps", [1, 7, 100_000])
+def test_the_loss_curve_stays_small_and_inside_its_frame(steps):
+    rows = [{"step": n, "loss": 3 / n} for n in range(1, steps + 1)]
+    chart = loss_chart([*rows, {"step": steps, "loss": float("nan"), "validation_loss": 7.7}])
+    left, right, bottom = chart.frame
+    assert 1 <= len(chart.training) <= 400 and chart.training[-1][0] == right
+    assert all(
+        left <= x <= right and 0 <= y <= bottom for x, y in chart.training + chart.validation
+    )
+
+
+def test_the_summary_prints_both_scores_and_loads_no_heavy_library(tmp_path):
+    write_run(tmp_path)
+    script = Path(__file__).parents[2] / "scripts/report.py"
+    command = [sys.executable, "-X", "importtime", script, "--summary", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == [
+        "sums: base 0/20 (0.0%), tuned 12/20 (60.0%), p = 0.00049. The tuned model is better.",
+        f"Report: {tmp_path / 'report.html'}",
+    ]
+    assert not re.search(r"\b(numpy|torch|jinja2|pydantic)\b", done.stderr)
+
+
+def test_grades_metrics_and_page_are_the_golden_ones(tmp_path):
+    """If one changes on purpose, raise GRADE_VERSION, COMPARE_VERSION or REPORT_VERSION."""
+    problem_set = ProblemSet([Problem("", "", "1/2", "", [])], [], None, False, None, None, {})
+    texts = [r"\boxed{0.5}", "So 3 in all.", "<think>Hm", "#### 3.0", "A: 50%"]
+    replies = [Reply(0, n, text, 4, n == 2) for n, text in enumerate(texts)]
+    grades = [vars(grade) for grade in grade_replies(problem_set, replies, 1, 10)]
+    metrics = write_run(tmp_path, base="cx" + "w" * 18)
+    # The last digits of a float may depend on the processor.
+    rounded = json.loads(json.dumps(metrics), parse_float=lambda text: f"{float(text):.9g}")
+    page = render_page(metrics, {"name": "run"})
+    hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded, page))
+    assert hashes == "ec8f21ac780f 5da8f38cb475 608622b8041e"

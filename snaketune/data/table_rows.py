@@ -53,7 +53,7 @@ def read_table_rows(
                 )
             # Around one line, spaces are a slip. Around several, they may be indentation.
             trimmed = (cell if "\n" in cell else cell.strip(" ") for cell in cells)
-            fields = dict(zip(header, chain(trimmed, [""] * width), strict=False))
+            fields = dict(zip(header, chain(trimmed, [None] * width), strict=False))
             fields.pop("", None)
             yield Row(path, f"line {line}", fields, flaw)
 

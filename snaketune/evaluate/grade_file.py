@@ -36,7 +36,9 @@ def _case(value: Any) -> tuple[str, str, bool, bool]:
     for name in ("answer", "response"):
         if cells.get(name) is None:
             # A null response is a request that failed, and that is no wrong answer.
-            raise BadRow(f"it has no '{name}'. Its columns are {', '.join(map(repr, value))}"[:300])
+            raise BadRow(
+                f"'{name}' is missing or null. Its columns are {', '.join(map(repr, value))}"[:300]
+            )
     gold = gold_answer(text_of(cells["answer"], "answer"), "")
     if gold is None:
         raise BadRow("'answer' holds no final answer. Give it bare, after #### or in \\boxed{}")

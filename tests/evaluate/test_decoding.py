@@ -117,6 +117,13 @@ def test_a_group_gives_the_same_replies_whatever_ran_before_it(device, temperatu
     assert replies(used, group) == replies(Decoder(model, 5, never, temperature, 0.9), group)
 
 
+def test_the_rounded_shapes_of_a_gpu_give_the_same_replies():
+    model, requests = build("llama"), some_requests(30, longest_reply=300)
+    decoder = Decoder(model, 20, never)
+    decoder._batch._rounds_shapes = True
+    assert_greedy(model, requests, replies(decoder, requests))
+
+
 def test_a_sampled_reply_depends_on_its_own_seed_and_not_on_the_batch():
     model, requests = build("llama"), some_requests(8)
     alone = replies(Decoder(model, 1, never, 1.0), requests)

@@ -61,7 +61,7 @@ def test_a_graded_file_keeps_its_rows_as_typed_and_gains_the_grade(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"answer": "1", "response": None}, "it has no 'response'"),
+        ({"answer": "1", "response": None}, "'response' is missing or null"),
         ({"answer": "", "response": "1"}, "'answer' holds no final answer"),
     ],
 )

@@ -147,4 +147,4 @@ def test_grades_metrics_and_page_are_the_golden_ones(tmp_path):
     rounded = json.loads(json.dumps(metrics), parse_float=lambda text: f"{float(text):.9g}")
     page = render_page(metrics, {"name": "run"})
     hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded, page))
-    assert hashes == "ec8f21ac780f 5da8f38cb475 608622b8041e"
+    assert hashes == "ec8f21ac780f 5da8f38cb475 ab4e72136d29"

@@ -70,6 +70,7 @@ def test_command_line_values_arrive_as_text_and_still_work():
         (LEAST + "train: {lr: 1}\ntrain: {epochs: 2}\n", "line 6: 'train' also stands on line 5"),
         (LEAST + "cluster: {time: soon}\n", "write it as 90m"),
         (LEAST + 'cluster: {sbatch_flags: ["--x=\'"]}\n', "'cluster.sbatch_flags'.*quot"),
+        (LEAST + "cluster: {sbatch_flags: --mem=9G}\n", "sets --mem itself; use memory_gb"),
         (LEAST.replace("run", "../up"), "folder's name"),
         (LEAST.replace("data: {train: c/d}\n", ""), "'data.train' is missing"),
         (LEAST + "train:\n\tlr: 1\n", r"(?s)not valid YAML.*line 6"),

@@ -24,6 +24,7 @@ class Toy:
     def __init__(self, folder):
         self.folder, self.store, self.source = folder, folder / "store", folder / "source.txt"
         self.source.write_text("weights")
+        self.scores = False
         self.contents = {}
         """What a step writes, if not its own name."""
 
@@ -38,6 +39,11 @@ class Toy:
         merge = Step("merge", "merge", 1, {}, {"adapter": train.output()})
         graph.link("merged", graph.add("merge", merge))
         graph.link("adapter", train)
+        if self.scores:
+            replies = Step("replies", "replies", 1, {}, {"model": merge.output()}, repeatable=False)
+            grade = Step("grade", "grade", 1, {}, {"replies": replies.output()})
+            graph.add("evaluate", replies)
+            graph.link("scores", graph.add("evaluate", grade))
         plan = Plan(os.urandom(4).hex(), self.store, {}, graph.steps, graph.links)
         schedule(graph, plan, Request(**request), Survey(plan))
         plan.write(self.folder / f"{plan.run}.json")
@@ -120,6 +126,31 @@ def test_followers_of_a_retrained_adapter_look_again_in_the_same_run(built):
     assert built.run() == []
 
 
+def test_old_scores_never_pass_for_a_new_adapters_when_the_replies_between_are_gone(toy):
+    toy.scores = True
+    toy.run()
+    toy.product("replies").set_aside()
+    assert toy.run() == []
+    toy.contents = {"train": "other bytes", "merge": "other bytes"}
+    toy.run(targets=["merge"], redo=["train"])
+    assert toy.run() == ["replies", "grade"]
+
+
+def test_an_edited_file_and_the_adapter_beside_it_are_kept_when_the_product_is_repaired(built):
+    output = built.product("train").output
+    (output / "0.txt").write_text("my own edit")
+    (output / "notes.txt").write_text("my notes")
+    built.run()
+    kept = {path.read_text() for path in built.store.glob("set-aside/train-*/output/*")}
+    assert (kept, (output / "0.txt").read_text()) == ({"my own edit", "my notes"}, "train")
+
+
+def test_an_input_that_was_only_moved_during_the_work_costs_nothing(toy):
+    plan = toy.plan()
+    toy.step(plan, "cast", work=lambda job: toy.source.rename(toy.folder / "moved.txt"))
+    assert Product(toy.store, plan.step("cast").product).manifest()
+
+
 def test_a_redo_reaches_the_followers_and_sets_the_old_products_aside(built):
     built.contents["train"] = "again"
     assert built.run(redo=["train"]) == ["train", "merge"]
@@ -133,10 +164,10 @@ def test_omitting_a_stage_leaves_out_its_followers_too(toy):
 
 
 def test_state_survives_a_restart_even_of_a_redo_but_not_other_inputs(built):
-    plan, checkpoint = built.plan(redo=["train"]), built.product("train").state / "checkpoint"
+    checkpoint = built.product("train").state / "checkpoint"
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
-            built.step(plan, "train", work=interrupt)
+            built.step(built.plan(redo=["train"]), "train", work=interrupt)
     assert len(list(built.store.glob("set-aside/*"))) == 1
     assert built.product("train").manifest() is None
     built.run()

@@ -42,10 +42,12 @@ def explain(logs: Path, ranks: int, exit_status: int) -> str:
     if not first.is_echo:
         return f"Rank {first.rank} on {first.host} failed first:\n{first.details}\n{where}"
     silent = sorted(set(range(ranks)) - {failure.rank for failure in failures})
+    # Under NCCL the first abort ends the rest before they report, so most may be silent.
     suspects = f"Ranks that reported nothing, and may have hung: {', '.join(map(str, silent))}. "
     return (
         f"Rank {first.rank} on {first.host} waited in vain for another rank. "
-        f"{suspects if silent else ''}A hung rank's log ends with where it stood, and the "
-        "flight-recorder-N files beside it list each rank's last collectives. If a step is only "
-        f"slow, raise train.collective_timeout_seconds.\n{first.details.splitlines()[-1]}\n{where}"
+        f"{suspects if 0 < len(silent) <= len(failures) else ''}Each log ends with where its rank "
+        "stood, and the flight-recorder-N files beside them, which `torchfrtrace` reads, list its "
+        "last collectives. If a step is only slow, raise train.collective_timeout_seconds.\n"
+        f"{first.details.splitlines()[-1]}\n{where}"
     )

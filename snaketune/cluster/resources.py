@@ -24,6 +24,7 @@ def slurm_resources(cluster: ClusterConfig, name: str) -> dict[str, str | int]:
         "slurm_partition": stage.partition,
         "slurm_account": stage.account,
         "qos": stage.qos,
+        "constraint": stage.constraint,
         "runtime": minutes(stage.time) if stage.time else None,
         "mem_mb": math.ceil(stage.memory_gb * 1024) if stage.memory_gb else None,
         "slurm_extra": shlex.join(flags) or None,

@@ -1,4 +1,4 @@
-"""The `cluster` section: where each stage runs. None of it changes a product's key."""
+"""The `cluster` section: where each stage runs. Only the default precision depends on it."""
 
 import math
 import re
@@ -11,6 +11,20 @@ from snaketune.config.section import Section, Text
 
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _TIME_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) ?([mhd])")
+# The Slurm executor refuses these, but only when it submits the job.
+_OWN_FLAGS = {
+    "partition": "--partition -p",
+    "account": "--account -A",
+    "qos": "--qos",
+    "constraint": "--constraint -C",
+    "time": "--time -t",
+    "memory_gb": "--mem --mem-per-cpu",
+    "cpus": "--cpus-per-task --cpus-per-gpu -c",
+    "cluster.nodes": "--nodes -N",
+    "cluster.ranks_per_node": "--ntasks --ntasks-per-gpu --ntasks-per-node -n",
+    "cluster.gpus_per_node": "--gres --gpus --gpus-per-node",
+    "": "--job-name -J --output -o --error -e --export --comment --workdir -D --clusters",
+}
 
 
 def minutes(time: str) -> int:
@@ -38,6 +52,8 @@ class Resources(Section):
     """The Slurm quality of service."""
     gpu_type: Text | None = None
     """The GPU type as `sinfo -o %G` shows it, such as `h200`."""
+    constraint: Text | None = None
+    """The node features to ask for, as `sbatch --constraint` takes them."""
     time: Text | None = None
     """The time limit: `90m`, `12h`, `2d` or `12:00:00`."""
     cpus: PositiveInt | None = None
@@ -63,8 +79,12 @@ class Resources(Section):
 
     @field_validator("sbatch_flags")
     @classmethod
-    def _closes_its_quotes(cls, flags: list[str] | None) -> list[str] | None:
-        shlex.split(" ".join(flags or []))
+    def _are_not_ours(cls, flags: list[str] | None) -> list[str] | None:
+        for word in shlex.split(" ".join(flags or [])):
+            flag = word.partition("=")[0]
+            for key, own in _OWN_FLAGS.items():
+                if flag in own.split():
+                    raise ValueError(f"the workflow sets {flag} itself{key and f'; use {key}'}")
         return flags
 
 

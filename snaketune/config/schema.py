@@ -1,5 +1,6 @@
 """The whole config. A key's docstring is its entry in config/README.md."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
@@ -52,7 +53,7 @@ class Config(Section):
     @field_validator("name")
     @classmethod
     def _is_a_folder_name(cls, name: str) -> str:
-        if name in (".", "..") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
+        if name in (".", "..") or re.search(r"[/\x00-\x1f]", name) or len(name.encode()) > 200:
             raise ValueError("must be a folder's name: one line, no '/', at most 200 bytes")
         return name
 

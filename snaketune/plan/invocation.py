@@ -23,6 +23,7 @@ from snaketune.plan.results import Results
 from snaketune.plan.schedule import Request, schedule
 from snaketune.plan.train_steps import read_pins
 from snaketune.store.plan import Plan
+from snaketune.store.product import Product
 from snaketune.store.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Invocation:
         with _stopping_on_mistakes():
             survey = Survey(self._plan)
             schedule(graph, self._plan, request, survey)
+            self._explain_repairs()
             results = Results(self._plan, survey)
             results.check_replaceable()
             self._is_up_to_date = not self._plan.waits and results.is_current()
@@ -76,6 +78,11 @@ class Invocation:
                 if "train" in self._plan.waits and not on_slurm:
                     refuse_nodes_without_slurm(self._cluster.nodes)
                 self._plan.write(self._plan_file)
+
+    def _explain_repairs(self) -> None:
+        for step in map(self._plan.step, self._plan.waits):
+            if damaged := Product(self._plan.store, step.product).damaged_files():
+                log.warning("%s will run again: %s was changed or lost.", step.name, damaged[0])
 
     @property
     def linked_marker(self) -> str:

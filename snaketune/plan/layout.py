@@ -1,4 +1,4 @@
-"""Refuse a parallel layout that cannot work, before a job is queued for it."""
+"""Refuse training settings that cannot work with the model, before a job is queued for them."""
 
 import itertools
 import math
@@ -7,12 +7,13 @@ from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.config.training import Parallel
-from snaketune.errors import UserError
+from snaketune.errors import UserError, did_you_mean
 from snaketune.models.families import FAMILIES
 
 
 def check_layout(config: Config, model: dict[str, Any]) -> None:
     _check_engine(config, model)
+    _check_targets(config, model)
     cluster, asked = config.cluster, config.train.parallel
     if cluster.device_for("train") == "gpu" and cluster.ranks > max(1, cluster.gpus_per_node):
         raise UserError(
@@ -72,6 +73,20 @@ def _distance(layout: Parallel, asked: Parallel) -> tuple[float, int]:
     # On a tie, the layout that divides the weights further is the one more likely to fit.
     ratios = sum(abs(math.log(size / wanted)) for size, wanted in pairs)
     return round(ratios, 9), -math.prod(size for size, _ in pairs)
+
+
+def _check_targets(config: Config, model: dict[str, Any]) -> None:
+    """For a known family. Another model's layers are known only once it is built."""
+    family = FAMILIES.get(model.get("model_type", ""))
+    if not family or config.lora.start_from:
+        return
+    layers = family.linear_layers(model)
+    for target in config.lora.targets:
+        if target != "all-linear" and target.rpartition(".")[2] not in layers:
+            raise UserError(
+                f"lora.targets: {config.model.source} has no layer '{target}' to adapt. "
+                + did_you_mean(target, layers)
+            )
 
 
 def _check_engine(config: Config, model: dict[str, Any]) -> None:

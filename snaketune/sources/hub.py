@@ -49,9 +49,13 @@ class Repo:
         return self.cache / "snapshots" / self.revision
 
 
+def is_offline() -> bool:
+    return constants.HF_HUB_OFFLINE
+
+
 def resolve(repo: Repo) -> tuple[Repo, Listing]:
     """The repository at the commit that its revision names now, and its files."""
-    if constants.HF_HUB_OFFLINE:
+    if is_offline():
         return _resolve_from_cache(repo)
     api = huggingface_hub.HfApi()
 
@@ -112,7 +116,7 @@ def with_retries(repo: Repo, what: str, call: Callable[[], Result]) -> Result:
 
 def _refusal(repo: Repo, what: str, error: BaseException) -> str | None:
     """The message for an error that another try would not mend."""
-    if constants.HF_HUB_OFFLINE:
+    if is_offline():
         return f"{what} of {repo} is not in the Hub cache, and HF_HUB_OFFLINE is set."
     # For a file, the library wraps the Hub's answer in an error of its own.
     if not isinstance(error, errors.HfHubHTTPError) and error.__cause__:

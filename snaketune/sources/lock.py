@@ -1,5 +1,8 @@
 """The lock file: Hub revisions, resolved once, so that later runs need no network."""
 
+import logging
+import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ from snaketune.sources.model_files import ReadFile, model_files, read_config
 from snaketune.store.locks import Lock
 from snaketune.weights.formats import is_fp8
 
+log = logging.getLogger(__name__)
 LOCK_FILE = Path("snaketune.lock")
 FORMAT = 1
 
@@ -43,22 +47,40 @@ def _locked(request: Entry, revision: str, select: Select) -> Entry:
         if (entry["type"], entry["id"]) == (request["type"], request["id"])
         and revision in (entry["revision"], entry["commit"])
     ]
-    for entry in same_repo:
-        if request.items() <= entry.items():
-            return entry
+    known = next((entry for entry in same_repo if request.items() <= entry.items()), None)
+    if known and not known.get("offline"):
+        return known
 
     # Imported late: it takes longer than the rest of a run that has nothing to do.
     from snaketune.sources import hub
 
+    if known and hub.is_offline():
+        return known
     # Two splits of one data set must come from one commit.
     wanted = same_repo[0]["commit"] if same_repo else revision
     repo, listing = hub.resolve(hub.Repo(request["id"], request["type"], wanted))
     names, details = select(listing, lambda name: hub.read_file(repo, name), str(repo))
     files = {name: listing[name] for name in names}
     entry = request | {"revision": revision, "commit": repo.revision, "files": files} | details
+    if hub.is_offline():
+        # The cache may lack files, so the list is asked for again once the Hub can be reached.
+        _check_series(names, str(repo))
+        log.warning("Offline, so %s is taken to be these cached files: %s", repo, ", ".join(names))
+        entry["offline"] = True
     with Lock(Path(".snakemake") / "snaketune.lock.lock"):
-        write_json(LOCK_FILE, {"format": FORMAT, "sources": [*_read(), entry]})
+        others = [other for other in _read() if other != known]
+        write_json(LOCK_FILE, {"format": FORMAT, "sources": [*others, entry]})
     return entry
+
+
+def _check_series(names: list[str], where: str) -> None:
+    found = (re.fullmatch(r"(.*)-\d+-of-(\d+)\D.*", name) for name in names)
+    for (stem, total), count in Counter(match.groups() for match in found if match).items():
+        if count < int(total):
+            raise UserError(
+                f"The Hub cache has only {count} of the {int(total)} files {stem}-* of {where}, and "
+                "HF_HUB_OFFLINE is set. Unset it for one run."
+            )
 
 
 def _read() -> list[Entry]:

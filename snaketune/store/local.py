@@ -38,6 +38,10 @@ def check_unchanged(source: Local, store: Path) -> None:
         )
 
 
+def is_present(source: Local) -> bool:
+    return all(Path(source.path, name).exists() for name in source.files or [""])
+
+
 def visible_files(folder: Path) -> list[str]:
     names = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
     return sorted(str(name) for name in names if not any(p.startswith(".") for p in name.parts))

@@ -1,6 +1,7 @@
 """One product's folder in the store, and its manifest."""
 
 import os
+import shutil
 import time
 from collections.abc import Mapping
 from importlib import metadata
@@ -28,21 +29,23 @@ class Product:
     def manifest(self) -> dict[str, Any] | None:
         """The manifest, if the product is sealed and each file has its size."""
         manifest = _read_record(self.manifest_path)
-        if manifest is None:
-            return None
-        try:
-            sizes = ((self.output / name).stat().st_size for name in manifest["files"])
-            whole = list(sizes) == [entry["size"] for entry in manifest["files"].values()]
-        except FileNotFoundError:
-            return None
-        return manifest if whole else None
+        return None if manifest is None or self._changed(manifest) else manifest
+
+    def damaged_files(self) -> list[Path]:
+        """The sealed files that are missing, or no longer have their size."""
+        manifest = _read_record(self.manifest_path)
+        return self._changed(manifest) if manifest else []
+
+    def _changed(self, manifest: dict[str, Any]) -> list[Path]:
+        sizes = {self.output / name: entry["size"] for name, entry in manifest["files"].items()}
+        return [path for path, size in sizes.items() if _size(path) != size]
 
     def stamp(self) -> dict[str, Any] | None:
         """What the folder's content, sealed or not, was made from."""
         return _read_record(self.stamp_path)
 
-    def write_stamp(self, inputs: dict[str, str], run: str, parts: int) -> None:
-        stamp = {"format": FORMAT, "inputs": inputs, "run": run, "parts": parts}
+    def write_stamp(self, inputs: dict[str, str], redone_by: str | None, parts: int) -> None:
+        stamp = {"format": FORMAT, "inputs": inputs, "redone_by": redone_by, "parts": parts}
         write_json(self.stamp_path, stamp)
 
     def seal(self, step: Step, inputs: dict[str, str], known: Mapping[str, str]) -> None:
@@ -60,6 +63,7 @@ class Product:
             "settings": step.settings,
             "made_from": {name: source.identity for name, source in step.inputs.items()},
             "inputs": inputs,
+            "ancestors": self._ancestors(step, inputs),
             "sealed": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             "software": _software(),
             "hash": HASH_NAME,
@@ -67,10 +71,33 @@ class Product:
         }
         write_json(self.manifest_path, manifest)
 
+    def _ancestors(self, step: Step, inputs: dict[str, str]) -> dict[str, str]:
+        """The digests of all that went into the product, to judge it by once a parent is gone."""
+        found: dict[str, str] = {}
+        for parent in step.parents:
+            found |= (Product(self.store, parent).manifest() or {}).get("ancestors", {})
+        return found | {source.identity: inputs[name] for name, source in step.inputs.items()}
+
     def set_aside(self) -> Path:
-        name = f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        return self.folder.rename(self._new_place_aside())
+
+    def unseal(self, keep_all: bool) -> Path:
+        """Open a damaged product for repair. The damage may be a user's edit, so it is kept."""
+        aside = self._new_place_aside()
+        if keep_all and self.output.is_dir():
+            shutil.copytree(self.output, aside / "output", symlinks=True)
+        for path in filter(Path.is_file, self.damaged_files()):
+            kept = aside / path.relative_to(self.folder)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(kept)
+        aside.mkdir(exist_ok=True)
+        self.manifest_path.rename(aside / self.manifest_path.name)
+        return aside
+
+    def _new_place_aside(self) -> Path:
         (self.store / "set-aside").mkdir(exist_ok=True)
-        return self.folder.rename(self.store / "set-aside" / name)
+        name = f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        return self.store / "set-aside" / name
 
 
 def digest(manifest: dict[str, Any], folder: str = "") -> str:
@@ -90,6 +117,13 @@ def _read_record(path: Path) -> dict[str, Any] | None:
     if record["format"] > FORMAT:
         raise UserError(f"{path} was written by a newer snaketune. Upgrade, or use another store.")
     return record
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return None
 
 
 def _settle(path: Path) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from snaketune.errors import UserError
 from snaketune.files import replace_link
 from snaketune.job import Finish, Job, Work
-from snaketune.store.local import check_unchanged
+from snaketune.store.local import check_unchanged, is_present
 from snaketune.store.locks import Lock
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product, digest
@@ -68,8 +68,7 @@ class _Run:
                 self.step.parts,
             )
             work(job)
-            # An edit while we read would store its result under the old content's key.
-            self._check_local_inputs(tainted=True)
+            self._check_nothing_was_edited()
             with self._lock("seal"):
                 if self._is_last_part() and not self.product.manifest():
                     self.product.seal(self.step, digests, (finish and finish(job)) or {})
@@ -86,50 +85,69 @@ class _Run:
                 continue
             parent = Product(self.plan.store, source.product)
             if not (manifest := parent.manifest()):
+                lost = next(iter(parent.damaged_files()), parent.folder).resolve()
                 raise UserError(
-                    f"{self.step.name} needs {parent.folder}, which is missing or damaged. "
-                    "Run the same command again to rebuild it."
+                    f"{self.step.name} needs {lost}, which is missing or damaged. If the login "
+                    "node has it, put it where this node sees it too. Otherwise run the same "
+                    "command again to rebuild it."
                 )
             paths[name] = parent.output / source.folder
             digests[name] = digest(manifest, source.folder)
         return paths, {name: digests[name] for name in self.step.inputs}
 
-    def _check_local_inputs(self, tainted: bool = False) -> None:
+    def _check_local_inputs(self) -> None:
+        for source in self._local_inputs():
+            check_unchanged(source, self.plan.store)
+
+    def _check_nothing_was_edited(self) -> None:
+        """An edit while we read would store its result under the old content's key."""
         try:
-            for source in self.step.inputs.values():
-                if isinstance(source, Local):
-                    check_unchanged(source, self.plan.store)
-        except UserError:
-            if tainted:
-                # Without a stamp, the next attempt sets the folder aside instead of resuming.
-                self.product.stamp_path.unlink(missing_ok=True)
-            raise
+            # One that was only moved or deleted meanwhile has done no harm.
+            for source in filter(is_present, self._local_inputs()):
+                check_unchanged(source, self.plan.store)
+        except UserError as error:
+            # Without a stamp, the next attempt sets the folder aside instead of resuming.
+            self.product.stamp_path.unlink(missing_ok=True)
+            raise UserError(
+                f"{error} What was made meanwhile is in {self.product.output}."
+            ) from None
+
+    def _local_inputs(self) -> list[Local]:
+        return [source for source in self.step.inputs.values() if isinstance(source, Local)]
 
     def _open(self, digests: dict[str, str], in_use: Lock) -> bool:
         """Make the folder ready for work. False if there is none to do."""
-        product = self.product
-
-        def is_ours() -> bool:
-            stamp = product.stamp() or {}
-            if product.name in self.plan.redo and stamp.get("run") != self.plan.run:
-                return False
-            return (product.manifest() or stamp).get("inputs") == digests
-
-        if is_ours() and product.manifest():
+        product, name = self.product, self.step.name
+        if self._is_ours(digests) and product.manifest():
             return False
-        same_parts = (product.stamp() or {}).get("parts") == self.step.parts
-        if not (is_ours() and same_parts) or product.manifest_path.exists():
+        redone_by = self.plan.run if product.name in self.plan.redo else None
+        stamp = product.stamp() or {}
+        is_open = stamp.get("parts") == self.step.parts and redone_by in (None, stamp["redone_by"])
+        if not (self._is_ours(digests) and is_open) or product.manifest_path.exists():
             in_use.take(shared=False)
-            if is_ours() and product.manifest():
+            if not self._is_ours(digests):
+                if product.folder.exists():
+                    log.info("Set the earlier %s aside as %s", name, product.set_aside())
+            elif product.manifest():
                 return False
-            if product.folder.exists() and not is_ours():
-                log.info("Set the earlier %s aside as %s", self.step.name, product.set_aside())
-            product.manifest_path.unlink(missing_ok=True)
-            product.write_stamp(digests, self.plan.run, self.step.parts)
+            elif product.manifest_path.exists():
+                aside = product.unseal(keep_all=not self.step.repeatable)
+                log.info("Repairing %s. What it held is in %s", name, aside)
+            product.write_stamp(digests, redone_by, self.step.parts)
             in_use.take(shared=True)
         product.output.mkdir(exist_ok=True)
         product.state.mkdir(exist_ok=True)
         return True
+
+    def _is_ours(self, digests: dict[str, str]) -> bool:
+        """Whether the folder holds this very work, finished or not."""
+        product, stamp = self.product, self.product.stamp() or {}
+        if product.name in self.plan.redo and stamp.get("redone_by") != self.plan.run:
+            # An earlier redo that was interrupted is continued, not begun a third time.
+            is_unfinished_redo = stamp.get("redone_by") and not product.manifest_path.exists()
+            if not is_unfinished_redo:
+                return False
+        return (product.manifest() or stamp).get("inputs") == digests
 
     def _is_last_part(self) -> bool:
         finished = self.product.folder / "parts" / self.plan.run

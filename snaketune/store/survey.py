@@ -19,14 +19,20 @@ class Survey:
         return self._manifest(product) is not None and not self.is_stale(product)
 
     def _is_stale(self, product: str) -> bool:
-        """Whether an input now has other bytes than it had. One that was deleted does not count."""
+        """Whether something that it was made from now has other bytes."""
+        if any(map(self.is_stale, self._steps[product].parents)):
+            return True
         manifest = self._manifest(product)
-        for name, source in self._steps[product].inputs.items():
+        return manifest is not None and self._inputs_differ(product, manifest["ancestors"])
+
+    def _inputs_differ(self, product: str, recorded: dict[str, str]) -> bool:
+        """An input that is gone does not count itself, but its own inputs do."""
+        for source in self._steps[product].inputs.values():
             if not isinstance(source, Made):
                 continue
-            if self.is_stale(source.product):
-                return True
-            parent = self._manifest(source.product)
-            if manifest and parent and manifest["inputs"][name] != digest(parent, source.folder):
+            if parent := self._manifest(source.product):
+                if digest(parent, source.folder) != recorded[source.identity]:
+                    return True
+            elif self._inputs_differ(source.product, recorded):
                 return True
         return False

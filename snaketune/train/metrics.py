@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
-from snaketune.files import hash_json, write_text
+from snaketune.files import write_text
 from snaketune.train.spec import Spec
 
 FILE = "metrics.jsonl"
@@ -33,8 +33,10 @@ class Metrics:
         if "wandb" in spec.log_to:
             import wandb
 
-            identity = hash_json(str(spec.state))[:16]
-            run = wandb.init(name=spec.name, id=identity, resume="allow", dir=spec.logs)
+            # Kept with the checkpoints: a resumed run goes on, and a redone one is new.
+            if not (identity := spec.state / "wandb-id").exists():
+                write_text(identity, os.urandom(8).hex())
+            run = wandb.init(name=spec.name, id=identity.read_text(), resume="allow", dir=spec.logs)
             self._wandb = self._held.enter_context(run)
         return self
 

@@ -28,7 +28,7 @@ def train(spec: Spec, alone: bool) -> None:
     try:
         loop = Loop(spec, new_engine(spec, device))
         if not alone:
-            _shorten_timeouts(timedelta(seconds=spec.collective_timeout_seconds))
+            shorten_timeouts(timedelta(seconds=spec.collective_timeout_seconds))
         if loop.is_leader:
             log.info(
                 "Training %d steps on %d samples: %d × %s, %s, %s engine",
@@ -39,8 +39,8 @@ def train(spec: Spec, alone: bool) -> None:
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The GPU ran out of memory: {'. '.join(str(error).split('. ')[1:3])}. Lower "
-            "train.tokens_per_pass, set train.activation_checkpointing, or raise "
-            "train.parallel.shard. None of these changes the result, and the run resumes."
+            "train.tokens_per_pass, set train.activation_checkpointing, or divide the model "
+            "further with train.parallel. None of these changes the result, and the run resumes."
         ) from None
     if loop.is_leader:
         loop.write_results()
@@ -62,7 +62,7 @@ def new_engine(spec: Spec, device: torch.device) -> Engine:
     return TorchEngine(spec, device)
 
 
-def _shorten_timeouts(timeout: timedelta) -> None:
+def shorten_timeouts(timeout: timedelta) -> None:
     dist.barrier()
     for group in distributed_c10d._world.pg_map:
         distributed_c10d._set_pg_timeout(timeout, group)

@@ -1,4 +1,5 @@
 import pytest
+from huggingface_hub import constants, hf_hub_download
 
 from snaketune.errors import UserError
 from snaketune.sources.dataset_files import dataset_files
@@ -65,6 +66,20 @@ def test_without_a_card_the_file_names_decide(names, split, expected):
 def test_an_unclear_choice_lists_what_there_is(config, split, message):
     with pytest.raises(UserError, match=message):
         choose(FILES, config, split)
+
+
+def test_a_partial_hub_cache_is_never_locked_as_the_whole_split(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    series = [f"data/train-0000{number}-of-00002.jsonl" for number in range(2)]
+    for repo, names in {"lab/series": series, "lab/loose": ["a.jsonl", "b.jsonl"]}.items():
+        hub.publish(repo, {name: name for name in names}, "datasets")
+        hf_hub_download(repo, names[0], repo_type="dataset", cache_dir=hub.cache)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(UserError, match="only 1 of the 2 files"):
+            locked_dataset("lab/series", None, None, "train")
+        assert len(locked_dataset("lab/loose", None, None, "train")["files"]) == 1
+    assert len(locked_dataset("lab/loose", None, None, "train")["files"]) == 2
 
 
 def test_two_splits_come_from_one_commit(hub, tmp_path, monkeypatch):

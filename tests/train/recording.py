@@ -6,6 +6,7 @@ importing torch on every rank takes longer than training these models.
 
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,7 @@ from snaketune.devices import pick_device
 from snaketune.job import Job
 from snaketune.train.engine import rank_in, world
 from snaketune.train.loop import Loop
-from snaketune.train.rank import join_ranks, new_engine
+from snaketune.train.rank import join_ranks, new_engine, shorten_timeouts
 from snaketune.train.spec import Spec
 from snaketune.weights.checkpoint import Checkpoint
 
@@ -50,6 +51,8 @@ def record(job):
     with mock.patch.object(Checkpoint, "read", counted_read):
         loop = RecordingLoop(spec, new_engine(spec, pick_device(spec.device)))
     (spec.output / f"values-read-{rank_in(world())}").write_text(str(sum(sizes)))
+    if world():
+        shorten_timeouts(timedelta(seconds=90))
     loop.run()
     if loop.is_leader:
         loop.write_results()

@@ -41,6 +41,7 @@ COLOSSAL_LAYOUTS = {
 ZERO_LAYOUTS = {
     "zero-pipeline-and-experts": ("deepseek_v3", {"pipeline": 2, "experts": 2}),
     "zero-experts-and-replicas": ("qwen3_moe", {"experts": 2}),
+    "zero-with-a-dense-stage": ("dense-first", {"pipeline": 2, "experts": 2}),
     "zero-dense": ("llama", {}),
 }
 

@@ -41,6 +41,7 @@ CONFIGS = {
         "qk_rope_head_dim": 8,
         "v_head_dim": 8,
     },
+    "dense-first": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 4, "mlp_only_layers": [0]},
     "gpt2": {"vocab_size": 101, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 1}
     | {"bos_token_id": 0, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "gemma2": SHAPE | {"head_dim": 8, "sliding_window": 5},
@@ -51,7 +52,9 @@ CONFIGS = {
 
 def write_model(folder, kind):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **CONFIGS[kind]))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**{"model_type": kind} | CONFIGS[kind])
+    )
     model.save_pretrained(folder)
     return folder
 

@@ -53,6 +53,7 @@ def test_several_nodes_without_slurm_are_refused_before_anything_runs(tmp_path):
     ("changes", "message"),
     [
         ({"data": {"train": "trian.jsonl"}}, "Did you mean 'train.jsonl'"),
+        ({"lora": {"targets": "q_proj"}}, "no layer 'q_proj'.*Did you mean 'q_._proj'"),
         ({"model": "./missing"}, "does not exist"),
         ({"model": "train.jsonl"}, "Name the model's folder"),
         ({"model": "https://huggingface.co/a/b/tree/main"}, "write the id alone: a/b"),
@@ -61,7 +62,7 @@ def test_several_nodes_without_slurm_are_refused_before_anything_runs(tmp_path):
         ({"data": {"train": {"source": "train.jsonl", "split": "test"}}}, "local path"),
     ],
 )
-def test_a_source_that_cannot_work_is_named(tmp_path, changes, message):
+def test_a_source_or_target_that_cannot_work_is_named(tmp_path, changes, message):
     (tmp_path / "train.jsonl").write_text(ROWS)
     with pytest.raises(UserError, match=message):
         plan(**changes)

@@ -14,8 +14,15 @@ class Family:
     model_types: tuple[str, ...]
     expert_count_keys: tuple[str, ...] = ()
     """The keys under which config.json may give the number of routed experts in a layer."""
+    attention_layers: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
     in_colossalai: bool = True
     """Whether the older transformers that ColossalAI pins has the model's class."""
 
     def expert_count(self, config: dict[str, Any]) -> int:
         return next((config[key] for key in self.expert_count_keys if config.get(key)), 0)
+
+    def linear_layers(self, config: dict[str, Any]) -> set[str]:
+        """The last part of the name of each layer that can have an update."""
+        # Latent attention has its query projection either whole or in two factors.
+        absent = {"q_proj"} if config.get("q_lora_rank") else {"q_a_proj", "q_b_proj"}
+        return {*self.attention_layers, "gate_proj", "up_proj", "down_proj"} - absent

@@ -56,14 +56,13 @@ class ColossalEngine(Engine):
             first, end = stages.get_stage_index(stages.distribute_layers(len(network.blocks)))
             network.keep_layers(range(first, end))
         place_weights(network, checkpoint, self.device)
-        experts = [module for module in network.modules() if isinstance(module, Experts)]
-        if expert_group and spec.parallel.zero and not experts:
-            raise UserError(
-                "ZeRO needs routed experts in every stage. Lower train.parallel.pipeline."
-            )
-        for parameter in (p for module in experts for p in module.parameters() if expert_group):
-            # By this mark ZeRO reduces a gradient among an expert's replicas alone.
-            parameter.ep_group = expert_group  # type: ignore[attr-defined]
+        if expert_group:
+            # ZeRO refuses a stage with no expert parameter, as one of dense layers would be.
+            network.no_expert = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            experts = [module for module in network.modules() if isinstance(module, Experts)]
+            for parameter in (network.no_expert, *(p for e in experts for p in e.parameters())):
+                # By this mark ZeRO reduces a gradient among an expert's replicas alone.
+                parameter.ep_group = expert_group  # type: ignore[attr-defined]
         return network
 
     def backward(self, passes: list[Pass], trained_tokens: int) -> torch.Tensor:
@@ -115,6 +114,12 @@ class ColossalEngine(Engine):
 class ZeroEngine(ColossalEngine):
     """ZeRO-1. The adapter is bf16, and each rank updates its slice of an fp32 master copy."""
 
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        # We clip in `step`. ZeRO's own norm leaves out the other expert ranks, so it differs by
+        # rank, and it hangs when one stage has no expert gradient.
+        self.boosted_optimiser._compute_grad_norm = lambda **_: 0.0
+
     def _reduce_without_pipeline(self) -> None:
         self.boosted_optimiser.sync_dp_grads()
 
@@ -128,7 +133,6 @@ class ZeroEngine(ColossalEngine):
         return mean.float() * size_of(self.copies(factor))
 
     def step(self, lr: float, gradient_scale: float) -> None:
-        # Clipped here: ZeRO's own norm leaves out the other expert ranks, and so differs by rank.
         for factor in self.factors:
             slices, group = self._gradient_slices(factor), self.copies(factor)
             own = dist.get_rank(group)

@@ -78,8 +78,8 @@ def _check_series(names: list[str], where: str) -> None:
     for (stem, total), count in Counter(match.groups() for match in found if match).items():
         if count < int(total):
             raise UserError(
-                f"The Hub cache has only {count} of the {int(total)} files {stem}-* of {where}, and "
-                "HF_HUB_OFFLINE is set. Unset it for one run."
+                f"The Hub cache has only {count} of the {int(total)} files {stem}-* of {where}, "
+                "and HF_HUB_OFFLINE is set. Unset it for one run."
             )
 
 

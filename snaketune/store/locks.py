@@ -4,7 +4,6 @@ import errno
 import fcntl
 import logging
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from snaketune.errors import UserError
@@ -38,10 +37,5 @@ class Lock:
                 "(`-o flock` on Lustre), or set `store` to another folder."
             ) from None
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._file.close()

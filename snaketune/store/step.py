@@ -80,4 +80,5 @@ class Step:
             for name, source in fields["inputs"].items()
         }
         tools = {name: Made(**tool) for name, tool in fields["tools"].items()}
-        return cls(**dict(fields, inputs=inputs, tools=tools))
+        rebuilt: dict[str, Any] = {**fields, "inputs": inputs, "tools": tools}
+        return cls(**rebuilt)

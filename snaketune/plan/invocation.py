@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from snaketune.config.cluster import ClusterConfig
 from snaketune.config.loading import load_config
 from snaketune.errors import UserError
 from snaketune.files import hash_json, write_text
+from snaketune.plan.commands import Call, shell_command
 from snaketune.plan.graph import Graph
 from snaketune.plan.pipeline import build_pipeline
 from snaketune.plan.results import Results
@@ -125,19 +125,9 @@ class Invocation:
         threads: int,
         submitted: bool,
     ) -> str:
-        """The shell command for one job, after its stage's set-up lines."""
-        settings = self._cluster.stage(stage) if stage else None
-        words = [python, str(self._root / "scripts" / f"{script}.py")]
-        words += ["--plan", str(self._plan_file)]
-        if step and part:
-            # Snakemake clips `threads` to the login node's cores.
-            cores = settings.cpus if settings and submitted else threads
-            words += ["--step", step, "--part", part, "--cores", str(cores)]
-            words += ["--log", self.log_file(step, part)]
-        library = f'PYTHONPATH={shlex.quote(str(self._root))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        # `module` and activation scripts read unset variables.
-        setup = ["set +u", *settings.setup] if settings and settings.setup else []
-        return "\n".join([*setup, f"{library} {shlex.join(words)}"])
+        job = Call(script, stage, step, part, threads, submitted)
+        log_file = self.log_file(step, part) if step and part else None
+        return shell_command(self._root, self._plan, self._plan_file, python, job, log_file)
 
     def conda_environment(self) -> str:
         """envs/main.txt in the form that `--sdm conda` needs."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from snaketune.config.section import Section, Text
+from snaketune.config.supervision import Supervision
 
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 _TIME_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) ?([mhd])")
@@ -117,7 +118,7 @@ class Stages(Section):
     grade: Stage = Field(default_factory=Stage)
 
 
-class ClusterConfig(Resources):
+class ClusterConfig(Supervision, Resources):
     nodes: PositiveInt = 1
     """Nodes for training."""
     gpus_per_node: NonNegativeInt = 0

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 from snaketune.store.step import Local, Step
 
-TARGETS = ("download", "cast", "prepare", "train", "merge", "export", "evaluate", "report")
+TARGETS = (
+    *("download", "cast", "image", "prepare", "preflight"),
+    *("train", "merge", "export", "evaluate", "report"),
+)
 
 
 class Graph:

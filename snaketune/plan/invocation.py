@@ -11,6 +11,7 @@ import yaml
 
 from snaketune.cluster.launch import keep_slurm_conf, refuse_nodes_without_slurm
 from snaketune.cluster.resources import slurm_resources
+from snaketune.cluster.takeover import await_living_jobs
 from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.loading import load_config
@@ -68,6 +69,8 @@ class Invocation:
         if graph is None:
             return
         with _stopping_on_mistakes():
+            if not dry_run:
+                await_living_jobs(self._plan, on_slurm)
             survey = Survey(self._plan)
             schedule(graph, self._plan, request, survey)
             self._explain_repairs()

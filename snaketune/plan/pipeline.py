@@ -11,7 +11,9 @@ from snaketune.errors import UserError
 from snaketune.plan.data_steps import add_overlap, add_prepare, add_problems
 from snaketune.plan.evaluation_steps import add_evaluation, add_report
 from snaketune.plan.graph import Graph
+from snaketune.plan.image_steps import add_images
 from snaketune.plan.layout import check_layout
+from snaketune.plan.preflight_steps import add_preflight
 from snaketune.plan.sources import Model, Sources
 from snaketune.plan.train_steps import add_train, resolve_lora
 from snaketune.plan.weight_steps import add_cast, add_merges
@@ -37,7 +39,7 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
     bf16 = add_cast(graph, config, model)
     prepare = add_prepare(graph, config, sources, model)
     problems = add_problems(graph, config, sources, model)
-    train = add_train(graph, config, store, envs, bf16, prepare)
+    train = add_train(graph, config, store, envs, model, bf16, prepare)
     merge = add_merges(graph, config, model, train)
     # Like is scored against like: an fp8 export against the fp8 original.
     base = model.weights if config.merge.dtype == "fp8" else bf16
@@ -46,6 +48,8 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
     compare = add_evaluation(graph, config, base, problems, run)
     resolved = _resolved(config, model, sources)
     add_report(graph, config, compare, _what_changes_results(resolved, config))
+    add_preflight(graph, config, train)
+    add_images(graph, config, store, envs.parent)
 
     if not model.is_fp8:
         _pass_through_cast(graph, model)

@@ -10,6 +10,7 @@ from snaketune.config.training import LoraConfig
 from snaketune.errors import UserError
 from snaketune.files import read_json
 from snaketune.plan.graph import Graph
+from snaketune.plan.sources import Model
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Made, Step
 
@@ -20,10 +21,10 @@ _NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save
 
 
 def add_train(
-    graph: Graph, config: Config, store: Path, envs: Path, model: Input, prepare: Step
+    graph: Graph, config: Config, store: Path, envs: Path, model: Model, bf16: Input, prepare: Step
 ) -> Step:
     inputs = {
-        "model": model,
+        "model": bf16,
         "train": prepare.output("train"),
         "validation": prepare.output("validation"),
     }

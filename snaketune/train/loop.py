@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -38,7 +38,8 @@ class Loop:
         elif self.is_leader:
             log.info("Resuming after step %d of %d", self.done, self.schedule.steps)
 
-    def run(self) -> None:
+    def run(self, must_stop: Callable[[], bool] = lambda: False) -> bool:
+        """False if it saved and stopped early. `must_stop` must answer alike on every rank."""
         spec, last = self.spec, self.schedule.steps
         validate_every = spec.validate_every_steps or math.ceil(last / 4)
         started = time.monotonic() - self.seconds
@@ -55,11 +56,16 @@ class Loop:
                 if step % validate_every == 0 or step == last:
                     row |= self.validate()
                 self._record(row)
-                if step % spec.checkpoint_every_steps == 0 or step == last:
+                stops = step < last and must_stop()
+                if stops or step % spec.checkpoint_every_steps == 0 or step == last:
                     self.seconds = time.monotonic() - started
                     if self.is_leader:
                         self.metrics.settle()
                     self.checkpoints.save(step, self.seconds)
+                self.done = step
+                if stops:
+                    return False
+        return True
 
     def train_step(self, step: int) -> Row:
         """A step's samples and its loss are the same for any number of ranks."""

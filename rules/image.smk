@@ -1,0 +1,3 @@
+rule image:
+    input:
+        results,

@@ -1,0 +1,3 @@
+rule preflight:
+    input:
+        results,

@@ -11,7 +11,7 @@ from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
 from snaketune.plan.graph import Graph
 from snaketune.plan.schedule import Request, schedule
-from snaketune.store import local
+from snaketune.store import attempts, local
 from snaketune.store.local import describe_local
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
@@ -240,3 +240,31 @@ def test_a_product_of_a_newer_format_is_refused_not_overwritten(built):
     write_json(path, read_json(path) | {"format": 99})
     with pytest.raises(UserError, match="newer snaketune"):
         built.run()
+
+
+def test_each_attempt_is_recorded_with_how_it_ended(toy, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    monkeypatch.setattr(attempts, "REFRESH_SECONDS", 0.01)
+    cast = toy.product("cast")
+
+    def fail(job):
+        raise UserError("no room")
+
+    def wait_for_a_refresh(job):
+        first = cast.attempts()[-1]
+        assert first["outcome"] == "running"
+        assert any(
+            time.sleep(0.01) or cast.attempts()[-1]["seconds"] > first["seconds"]
+            for _ in range(3000)
+        )
+
+    for work, error in ((fail, UserError), (interrupt, KeyboardInterrupt)):
+        with pytest.raises(error):
+            toy.step(toy.plan(), "cast", work=work)
+    toy.step(toy.plan(), "cast", work=wait_for_a_refresh)
+    ends = [(each["outcome"], each["error"], each["slurm_job"]) for each in cast.attempts()]
+    assert ends == [("failed", "no room", "77"), ("stopped", None, "77"), ("done", None, "77")]
+
+    last = max(cast.attempts_folder.iterdir())
+    write_json(last, read_json(last) | {"outcome": "running"})
+    assert cast.attempts()[-1]["outcome"] == "killed"

@@ -23,7 +23,7 @@ class Lock:
 
     def take(self, shared: bool) -> None:
         """Take the lock, or change how it is held."""
-        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        mode = _mode(shared)
         try:
             fcntl.flock(self._file, mode | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -39,3 +39,18 @@ class Lock:
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()
+
+    def is_held(self) -> bool:
+        """Whether some job holds it so that we would have to wait. Creates nothing."""
+        try:
+            with self._path.open("r" if self._shared else "r+") as file:
+                fcntl.flock(file, _mode(self._shared) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+
+def _mode(shared: bool) -> int:
+    return fcntl.LOCK_SH if shared else fcntl.LOCK_EX

@@ -11,6 +11,7 @@ from typing import Any
 from snaketune import __version__
 from snaketune.errors import UserError
 from snaketune.files import HASH_NAME, PARTIAL_SUFFIX, hash_file, hash_json, read_json, write_json
+from snaketune.store.locks import Lock
 from snaketune.store.step import Step
 
 FORMAT = 1
@@ -25,6 +26,27 @@ class Product:
         self.state = self.folder / "state"
         self.manifest_path = self.folder / "manifest.json"
         self.stamp_path = self.folder / "stamp.json"
+        self.attempts_folder = self.folder / "attempts"
+
+    def lock(self, role: str, shared: bool = False) -> Lock:
+        """Outside the folder, which may be moved while the lock is held."""
+        return Lock(self.store / ".locks" / f"{self.name}.{role}", shared)
+
+    def log_file(self, part: int) -> Path:
+        return self.folder / "logs" / f"part-{part}.log"
+
+    def attempts(self) -> list[dict[str, Any]]:
+        """Every job that worked on the product, oldest first, as store/attempts.py records it.
+
+        `outcome` is running, done, failed, stopped (it was asked to) or killed.
+        """
+        records = [*filter(None, map(_read_record, sorted(self.attempts_folder.glob("*.json"))))]
+        newest = {record["part"]: record for record in records}
+        for record in (record for record in records if record["outcome"] == "running"):
+            part = record["part"]
+            if record is not newest[part] or not self.lock(f"part-{part}", shared=True).is_held():
+                record["outcome"] = "killed"
+        return records
 
     def manifest(self) -> dict[str, Any] | None:
         """The manifest, if the product is sealed and each file has its size."""

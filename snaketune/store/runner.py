@@ -9,6 +9,7 @@ from pathlib import Path
 from snaketune.errors import UserError
 from snaketune.files import replace_link
 from snaketune.job import Finish, Job, Work
+from snaketune.store.attempts import recording
 from snaketune.store.local import check_unchanged, is_present
 from snaketune.store.locks import Lock
 from snaketune.store.plan import Plan
@@ -43,20 +44,19 @@ class _Run:
         with ExitStack() as held:
             # Held while we read them, so that no redo elsewhere takes an input away.
             for parent in sorted(set(self.step.needs)):
-                held.enter_context(self._lock("use", shared=True, product=parent))
+                held.enter_context(Product(self.plan.store, parent).lock("use", shared=True))
             paths, digests = self._inputs()
-            held.enter_context(self._lock(f"part-{self.part}"))
-            with self._lock("gate"):
-                in_use = held.enter_context(self._lock("use", shared=True))
+            held.enter_context(self.product.lock(f"part-{self.part}"))
+            with self.product.lock("gate"):
+                in_use = held.enter_context(self.product.lock("use", shared=True))
                 if not self._open(digests, in_use):
                     log.info("%s is already in the store", self.step.name)
                     return
             # The lasting log lives with the product: Snakemake wipes its own on every retry.
-            lasting_log = self.product.folder / "logs" / f"part-{self.part}.log"
+            lasting_log = self.product.log_file(self.part)
             _log_to(lasting_log)
             if log_link:
                 replace_link(log_link, lasting_log)
-            self._check_local_inputs()
             job = Job(
                 paths,
                 self.step.settings,
@@ -67,15 +67,14 @@ class _Run:
                 self.part,
                 self.step.parts,
             )
+            held.enter_context(recording(self.product.attempts_folder, self.plan.run, job))
+            self._check_local_inputs()
             work(job)
             self._check_nothing_was_edited()
-            with self._lock("seal"):
+            with self.product.lock("seal"):
                 if self._is_last_part() and not self.product.manifest():
                     self.product.seal(self.step, digests, (finish and finish(job)) or {})
                     shutil.rmtree(self.product.folder / "parts")
-
-    def _lock(self, role: str, shared: bool = False, product: str = "") -> Lock:
-        return Lock(self.plan.store / ".locks" / f"{product or self.product.name}.{role}", shared)
 
     def _inputs(self) -> tuple[dict[str, Path], dict[str, str]]:
         paths, digests = {}, {}

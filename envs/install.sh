@@ -18,8 +18,10 @@ for name in "$@"; do
     cmp -s "$root/envs/$name.txt" "$venv/$name.installed" && continue
     echo "Installing envs/$name.txt into $venv" >&2
     "$venv/bin/pip" install --quiet --requirement "$root/envs/$name.txt"
-    if [ "$name" = main ]; then
-        "$venv/bin/pip" install --quiet --no-deps --editable "$root"
-    fi
     cp "$root/envs/$name.txt" "$venv/$name.installed"
 done
+
+if ! cmp -s "$root/pyproject.toml" "$venv/pyproject.installed"; then
+    "$venv/bin/pip" install --quiet --no-deps --editable "$root"
+    cp "$root/pyproject.toml" "$venv/pyproject.installed"
+fi

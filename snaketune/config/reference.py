@@ -1,6 +1,6 @@
 """python -m snaketune.config.reference
 
-Write the tables of config/README.md from the schema. A test checks that they are current.
+Write the tables of config/README.md, and config/schema.json. Tests check that they are current.
 """
 
 import json
@@ -11,8 +11,10 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from snaketune.config.json_schema import json_schema
 from snaketune.config.loading import section_in
 from snaketune.config.schema import Config
+from snaketune.files import write_json
 
 MARKER = "<!-- Below is written by `python -m snaketune.config.reference`. -->\n"
 
@@ -55,3 +57,4 @@ def _row(name: str, field: FieldInfo) -> str:
 if __name__ == "__main__":
     readme = Path("config/README.md")
     readme.write_text(with_reference(readme.read_text(encoding="utf-8")), encoding="utf-8")
+    write_json(Path("config/schema.json"), json_schema())

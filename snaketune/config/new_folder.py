@@ -1,0 +1,69 @@
+"""What `snaketune init` writes."""
+
+from pathlib import Path
+
+from snaketune import ROOT
+from snaketune.config.json_schema import json_schema
+from snaketune.config.work_folder import DEFAULT_FILE
+from snaketune.errors import UserError, did_you_mean
+from snaketune.files import write_json, write_text
+
+SCHEMA_FILE = "snaketune.schema.json"
+_SCHEMA_COMMENT = "# yaml-language-server: $schema="
+_SNAKEFILE = f"""\
+# The rules come from the installed snaketune, and the config from {DEFAULT_FILE}.
+
+import snaketune
+
+
+include: snaketune.SNAKEFILE
+
+
+workflow.default_target = "all"
+"""
+_GITIGNORE = "/.snakemake/\n/logs/\n/results/\n/store/\n"
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((ROOT / "config").glob("*.yaml"))}
+
+
+def create(folder: Path, preset: str | None) -> list[Path]:
+    """Write the files that the folder lacks, and the schema. Returns what was written."""
+    texts = {
+        DEFAULT_FILE: _config_text(preset or "demo"),
+        Path("Snakefile"): _SNAKEFILE,
+        Path(".gitignore"): _GITIGNORE,
+    }
+    for path in sorted(filter(Path.is_file, (ROOT / "slurm").iterdir())):
+        texts[path.relative_to(ROOT)] = path.read_text(encoding="utf-8")
+    _check_nothing_is_in_the_way(folder, texts[DEFAULT_FILE] if preset else None)
+    missing = {folder / name: text for name, text in texts.items() if not (folder / name).exists()}
+    for path, text in missing.items():
+        write_text(path, text)
+    write_json(folder / SCHEMA_FILE, json_schema())
+    return [*missing, folder / SCHEMA_FILE]
+
+
+def _config_text(preset: str) -> str:
+    known = presets()
+    if not (file := known.get(preset.removesuffix(".yaml"))):
+        raise UserError(f"--preset: there is no '{preset}'. {did_you_mean(preset, known)}")
+    lines = file.read_text(encoding="utf-8").splitlines(keepends=True)
+    body = "".join(line for line in lines if not line.startswith(_SCHEMA_COMMENT))
+    return f"{_SCHEMA_COMMENT}{SCHEMA_FILE}\n{body}"
+
+
+def _check_nothing_is_in_the_way(folder: Path, wanted_config: str | None) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder.")
+    # Snakemake would prefer our Snakefile to one in workflow/.
+    for snakefile in (folder / "Snakefile", folder / "workflow/Snakefile"):
+        if snakefile.exists() and b"snaketune" not in snakefile.read_bytes():
+            raise UserError(
+                f"{snakefile} belongs to another workflow. Name a new folder, or use snaketune "
+                "there as a `module`."
+            )
+    config = folder / DEFAULT_FILE
+    if wanted_config and config.exists() and config.read_bytes() != wanted_config.encode():
+        raise UserError(f"{config} exists, and --preset would replace it. Move it away first.")

@@ -1,7 +1,24 @@
 """The keys of the `cluster` section that say how jobs are checked and restarted."""
 
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from snaketune.cluster.oversight import Oversight
 from snaketune.config.section import Section
 
 
 class Supervision(Section):
-    pass
+    preflight: Literal["enforce", "warn", "skip"] = "enforce"
+    """Whether a fault that preflight finds stops training, is only reported, or is not sought."""
+    expect_fabric: bool | None = None
+    """Whether TCP between nodes is a fault. By default it is if a node has an RDMA device."""
+    min_all_reduce_gb_per_s: PositiveFloat | None = None
+    """Preflight fails below this all-reduce bus bandwidth, in GB/s."""
+    save_margin_seconds: PositiveInt | None = None
+    """Save this long before the time limit. By default a quarter of it, and at most 300."""
+    max_restarts: NonNegativeInt = Oversight.max_restarts
+    """How often one job may be requeued or submitted again in one run."""
+
+    def oversight(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Supervision.model_fields))

@@ -64,6 +64,7 @@ def options_for(config: Config) -> dict[str, Any]:
         "device": cluster.device_for("train"),
         "nodes": cluster.nodes,
         "ranks_per_node": cluster.ranks,
+        "oversight": cluster.oversight(),
     }
 
 

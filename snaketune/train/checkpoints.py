@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing, write_json
 from snaketune.train.engine import MOMENTS, Engine, rank_in, size_of, total, world
+from snaketune.train.spec import Spec
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -24,8 +25,9 @@ _SUFFIXES = ("", *(f":{moment}" for moment in MOMENTS))
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, engine: Engine, keep: int) -> None:
-        self._folder, self._engine, self._keep = folder, engine, keep
+    def __init__(self, spec: Spec, engine: Engine) -> None:
+        self._folder, self._engine = spec.state / "checkpoints", engine
+        self._keep, self._scored = spec.keep_checkpoints, spec.scored_steps
         self._rank = rank_in(world())
 
     def save(self, step: int, seconds: float) -> None:
@@ -54,7 +56,7 @@ class Checkpoints:
             record = {"format": FORMAT, "step": step, "seconds": seconds, "files": files}
             write_json(unfinished / "checkpoint.json", record)
             unfinished.rename(self._path(step))
-            for old in self._steps()[: -self._keep]:
+            for old in set(self._steps()[: -self._keep]).difference(self._scored):
                 shutil.rmtree(self._path(old))
 
     def resume(self) -> tuple[int, float]:

@@ -29,7 +29,7 @@ class Loop:
         self.spec, self.engine = spec, engine
         self.samples, self.validation = Samples(spec.train), Samples(spec.validation)
         self.schedule = Schedule(spec, len(self.samples))
-        self.checkpoints = Checkpoints(spec.state / "checkpoints", engine, spec.keep_checkpoints)
+        self.checkpoints = Checkpoints(spec, engine)
         self.is_leader = rank_in(world()) == 0
         self.done, self.seconds = self.checkpoints.resume()
         if not self.done:
@@ -57,7 +57,11 @@ class Loop:
                     row |= self.validate()
                 self._record(row)
                 stops = step < last and must_stop()
-                if stops or step % spec.checkpoint_every_steps == 0 or step == last:
+                if (
+                    stops
+                    or step % spec.checkpoint_every_steps == 0
+                    or step in (*spec.scored_steps, last)
+                ):
                     self.seconds = time.monotonic() - started
                     if self.is_leader:
                         self.metrics.settle()

@@ -1,9 +1,11 @@
 """All that a rank is told about its run. The config's schema explains the fields."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from snaketune.cluster.oversight import Oversight
 from snaketune.job import Job
 
 
@@ -68,6 +70,11 @@ class Spec:
     """An adapter to go on from."""
     packages: Path | None = None
     """A folder of packages that the engine needs first on its path."""
+    image: Path | None = None
+    """The product that holds the image that the ranks run in."""
+    scored_steps: Sequence[int] = ()
+    """Steps whose checkpoints are saved and kept, for `eval.checkpoints`."""
+    oversight: Oversight = field(default_factory=Oversight)
 
     @property
     def logs(self) -> Path:
@@ -77,4 +84,5 @@ class Spec:
     def from_job(cls, job: Job) -> Self:
         fields: dict[str, Any] = {**job.inputs, **job.settings, **job.options}
         fields.update(lora=Lora(**fields["lora"]), parallel=Layout(**fields["parallel"]))
+        fields["oversight"] = Oversight(**fields.get("oversight", {}))
         return cls(**fields, output=job.output, state=job.state, cores=job.cores)

@@ -1,4 +1,4 @@
-"""How a training job is checked and restarted. `config/supervision.py` explains the fields."""
+"""How a training job is checked and restarted. The config's `cluster` section explains the fields."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Oversight:
     preflight: str = "enforce"
-    expect_fabric: bool | None = None
+    network: str | None = None
     min_all_reduce_gb_per_s: float | None = None
     save_margin_seconds: int | None = None
     max_restarts: int = 20

@@ -1,5 +1,6 @@
 """The keys of the `cluster` section that say how jobs are checked and restarted."""
 
+from dataclasses import fields
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,8 +12,6 @@ from snaketune.config.section import Section
 class Supervision(Section):
     preflight: Literal["enforce", "warn", "skip"] = "enforce"
     """Whether a fault that preflight finds stops training, is only reported, or is not sought."""
-    expect_fabric: bool | None = None
-    """Whether TCP between nodes is a fault. By default it is if a node has an RDMA device."""
     min_all_reduce_gb_per_s: PositiveFloat | None = None
     """Preflight fails below this all-reduce bus bandwidth, in GB/s."""
     save_margin_seconds: PositiveInt | None = None
@@ -21,4 +20,4 @@ class Supervision(Section):
     """How often one job may be requeued or submitted again in one run."""
 
     def oversight(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Supervision.model_fields))
+        return self.model_dump(include={field.name for field in fields(Oversight)})

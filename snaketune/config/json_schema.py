@@ -31,5 +31,8 @@ def _widen(field: dict[str, Any]) -> None:
     if field.get("type") == "string" and "enum" not in field:
         # `name: 7` and `time: 90` are read as text.
         field["type"] = ["string", "number"]
+    elif field.get("type") == "number":
+        # To a reader of YAML 1.1, `1e-4` is text.
+        field |= {"type": ["number", "string"], "pattern": r"^[+-]?[\d.]+[eE][+-]?\d+$"}
     elif field.get("type") == "array" and field.get("items", {}).get("type") == "string":
         field["type"] = ["array", "string"]

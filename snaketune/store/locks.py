@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -39,6 +41,18 @@ class Lock:
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()
+
+    @contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Hold it for a block, unless that would mean waiting. Yields whether we do."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a+") as file:
+            try:
+                fcntl.flock(file, _mode(self._shared) | fcntl.LOCK_NB)
+                taken = True
+            except BlockingIOError:
+                taken = False
+            yield taken
 
     def is_held(self) -> bool:
         """Whether some job holds it so that we would have to wait. Creates nothing."""

@@ -1,9 +1,10 @@
 """One product's folder in the store, and its manifest."""
 
 import os
+import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ from snaketune.store.locks import Lock
 from snaketune.store.step import Step
 
 FORMAT = 1
+_NAME = r"[a-z_]+-[0-9a-f]{20}"
+_SET_ASIDE = "set-aside"
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "math-verify", "huggingface_hub")
 
 
 class Product:
     def __init__(self, store: Path, name: str) -> None:
         self.store, self.name = store, name
+        self.kind = name.rpartition("-")[0]
         self.folder = store / name
         self.output = self.folder / "output"
         self.state = self.folder / "state"
@@ -50,12 +54,21 @@ class Product:
 
     def manifest(self) -> dict[str, Any] | None:
         """The manifest, if the product is sealed and each file has its size."""
-        manifest = _read_record(self.manifest_path)
+        manifest = self.sealed_as()
         return None if manifest is None or self._changed(manifest) else manifest
+
+    def sealed_as(self) -> dict[str, Any] | None:
+        """The manifest, whatever has happened to the files since."""
+        return _read_record(self.manifest_path)
+
+    def ancestors(self) -> set[str]:
+        """The products that a sealed one was made from, however remotely."""
+        names = (name.partition("/")[0] for name in (self.sealed_as() or {}).get("ancestors", ()))
+        return {name for name in names if re.fullmatch(_NAME, name)}
 
     def damaged_files(self) -> list[Path]:
         """The sealed files that are missing, or no longer have their size."""
-        manifest = _read_record(self.manifest_path)
+        manifest = self.sealed_as()
         return self._changed(manifest) if manifest else []
 
     def _changed(self, manifest: dict[str, Any]) -> list[Path]:
@@ -82,6 +95,7 @@ class Product:
             "format": FORMAT,
             "kind": step.kind,
             "version": step.version,
+            "repeatable": step.repeatable,
             "settings": step.settings,
             "made_from": {name: source.identity for name, source in step.inputs.items()},
             "inputs": inputs,
@@ -103,12 +117,12 @@ class Product:
     def set_aside(self) -> Path:
         return self.folder.rename(self._new_place_aside())
 
-    def unseal(self, keep_all: bool) -> Path:
+    def unseal(self, keep_all: bool, corrupt: Collection[Path] = ()) -> Path:
         """Open a damaged product for repair. The damage may be a user's edit, so it is kept."""
         aside = self._new_place_aside()
         if keep_all and self.output.is_dir():
             shutil.copytree(self.output, aside / "output", symlinks=True)
-        for path in filter(Path.is_file, self.damaged_files()):
+        for path in filter(Path.is_file, {*self.damaged_files(), *corrupt}):
             kept = aside / path.relative_to(self.folder)
             kept.parent.mkdir(parents=True, exist_ok=True)
             path.replace(kept)
@@ -117,9 +131,26 @@ class Product:
         return aside
 
     def _new_place_aside(self) -> Path:
-        (self.store / "set-aside").mkdir(exist_ok=True)
+        (self.store / _SET_ASIDE).mkdir(exist_ok=True)
         name = f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        return self.store / "set-aside" / name
+        return self.store / _SET_ASIDE / name
+
+
+def products_in(store: Path) -> list[Product]:
+    names = sorted(path.name for path in store.iterdir() if path.is_dir())
+    return [Product(store, name) for name in names if re.fullmatch(_NAME, name)]
+
+
+def products_set_aside(store: Path) -> list[Path]:
+    places = (store / _SET_ASIDE).glob("*")
+    return sorted(path for path in places if re.fullmatch(rf"{_NAME}-[\d-]+[0-9a-f]*", path.name))
+
+
+def product_at(path: Path, store: Path) -> str | None:
+    """The name of the product, in its place or set aside, that a path leads into."""
+    real, home = Path(os.path.realpath(path)), store.resolve()
+    parts = real.relative_to(home).parts if real.is_relative_to(home) else ()
+    return next((part for part in parts[:2] if re.match(_NAME, part)), None)
 
 
 def digest(manifest: dict[str, Any], folder: str = "") -> str:

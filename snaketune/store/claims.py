@@ -1,0 +1,107 @@
+"""Each run tells the store what it uses, so that `gc` in another work folder leaves that alone."""
+
+import atexit
+import errno
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from snaketune.errors import UserError
+from snaketune.files import hash_json, read_json, write_json
+from snaketune.store.locks import Lock
+from snaketune.store.plan import Plan
+from snaketune.store.product import product_at
+from snaketune.store.step import Local
+
+FORMAT = 1
+RESULTS = Path("results")
+
+
+@dataclass(frozen=True)
+class Claim:
+    folder: str
+    """The work folder. Relative to the store if it holds the store, so that both can move."""
+    name: str
+    """The claim lasts until results/NAME is deleted, or until that name runs with another plan."""
+    products: list[str]
+    results: list[str]
+    """The run is finished when these are sealed."""
+    borrowed: list[str]
+    """Other runs' products that the config names by path."""
+    linked: list[str]
+    """What the folder's results linked to, for whoever cannot see the folder."""
+
+    def work_folder(self, store: Path) -> Path:
+        return Path(os.path.normpath(store.resolve() / self.folder))
+
+
+def claim(plan: Plan, results: Iterable[str]) -> None:
+    """Call it before the store is surveyed. The run counts as running until this process ends."""
+    store, here = plan.store.resolve(), Path.cwd()
+    sources = (source for step in plan.steps.values() for source in step.inputs.values())
+    paths = (Path(source.path) for source in sources if isinstance(source, Local))
+    ours = Claim(
+        folder=os.path.relpath(here, store) if store.is_relative_to(here) else str(here),
+        name=plan.config["name"],
+        products=sorted(plan.steps),
+        results=sorted(results),
+        borrowed=sorted({name for path in paths if (name := product_at(path, store))}),
+        linked=sorted(linked_products(RESULTS, store)),
+    )
+    (RESULTS / ours.name).mkdir(parents=True, exist_ok=True)
+    try:
+        with claims_lock(store):
+            _record(ours, store)
+    except OSError as error:
+        # A finished run can be looked up in a store that we may only read.
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+
+
+def _record(ours: Claim, store: Path) -> None:
+    path = store / ".claims" / f"{hash_json(asdict(ours))}.json"
+    if not path.exists():
+        write_json(path, {"format": FORMAT} | asdict(ours))
+    atexit.register(Lock(path, shared=True).__enter__().__exit__)
+    for other in set(path.parent.glob("*.json")) - {path}:
+        with suppress(UserError):
+            theirs = _read(other)
+            if (theirs.folder, theirs.name) == (ours.folder, ours.name) and not is_running(other):
+                other.unlink()
+
+
+def claims_lock(store: Path) -> Lock:
+    """While it is held, no run begins."""
+    return Lock(store / ".locks" / "claims")
+
+
+def is_running(claim_file: Path) -> bool:
+    return Lock(claim_file).is_held()
+
+
+def read_claims(store: Path) -> dict[Path, Claim]:
+    return {path: _read(path) for path in sorted(store.glob(".claims/*.json"))}
+
+
+def _read(path: Path) -> Claim:
+    fields = read_json(path)
+    with suppress(AttributeError, KeyError, TypeError):
+        if fields.pop("format") <= FORMAT:
+            return Claim(**fields)
+    raise UserError(f"{path} is damaged, or from a newer snaketune. Upgrade, or delete it.")
+
+
+def linked_products(folder: Path, store: Path) -> set[str]:
+    """The products that links at any depth under a folder lead into."""
+    found = set()
+    for parent, folders, files in os.walk(folder, onerror=_raise_unless_missing):
+        paths = (Path(parent, name) for name in (*folders, *files))
+        found |= {product_at(path, store) for path in paths if path.is_symlink()}
+    return set(filter(None, found))
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

@@ -5,7 +5,11 @@ cluster:
   account:
   gpu_type:
 
-  # Any stage can override them: download, cast, prepare, train, merge, generate, grade.
+  # runtime: pyxis  # or enroot or apptainer, to run the stages in an image: see docs/images.md
+  # network: efa    # or infiniband or ethernet
+
+  # Any stage can override the first three: download, image, cast, prepare, train, merge,
+  # generate, grade.
   # stages:
   #   cast: {partition: cpu}
   #   train:

@@ -8,6 +8,7 @@ from pathlib import Path
 from snaketune.cluster.failures import explain, forget_failures
 from snaketune.cluster.processes import free_ports
 from snaketune.errors import UserError
+from snaketune.images.container import Container
 
 _LOOPBACK = "127.0.0.1"
 _KEPT_CONF = "SNAKETUNE_SLURM_CONF"
@@ -27,25 +28,30 @@ def launch_ranks(
     logs: Path,
     packages: Path | None = None,
 ) -> None:
-    """Run `program` once for each rank, with `packages` first on Python's path."""
+    """Run `program` once for each rank, in the job's image if any. `packages` leads the path."""
     if conf := os.environ.get(_KEPT_CONF):
         os.environ.setdefault("SLURM_CONF", conf)
     refuse_nodes_without_slurm(nodes)
     address = _LOOPBACK if nodes == 1 else _first_node_address()
-    command = [sys.executable, "-m", "snaketune.cluster.node", str(logs)]
-    command += [f"--nnodes={nodes}", f"--nproc-per-node={ranks_per_node}"]
+    arguments = ["-m", "snaketune.cluster.node", str(logs)]
+    arguments += [f"--nnodes={nodes}", f"--nproc-per-node={ranks_per_node}"]
     # The port is free here, and so on the first node, where Slurm runs a job's script.
-    command += [f"--master-addr={address}", f"--master-port={free_ports(1)[0]}", *program]
+    arguments += [f"--master-addr={address}", f"--master-port={free_ports(1)[0]}", *program]
+    placement = []
     if nodes > 1:
         # Without --cpu-bind=none, a node's ranks could all be pinned to one core.
         placement = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
         placement += [f"--cpus-per-task={cpus}", "--cpu-bind=none", "--kill-on-bad-exit=1"]
-        command = ["srun", *placement, *command]
     defaults = {"OMP_NUM_THREADS": str(max(1, cpus // ranks_per_node))}
     if address == _LOOPBACK and sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    path = ":".join(str(part) for part in (packages, os.environ.get("PYTHONPATH")) if part)
-    environment = {**defaults, **os.environ, "PYTHONPATH": path}
+    environment = {**defaults, **os.environ}
+    if container := Container.of_this_job():
+        command, environment = container.python(arguments, environment, placement, packages)
+    else:
+        command = [*(["srun", *placement] if placement else []), sys.executable, *arguments]
+        path = (packages, os.environ.get("PYTHONPATH"))
+        environment["PYTHONPATH"] = ":".join(str(part) for part in path if part)
     forget_failures(logs)
     status = subprocess.run(command, env=environment, check=False).returncode
     if status:

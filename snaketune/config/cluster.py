@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from snaketune.cluster.networks import FABRICS, NETWORKS
+from snaketune.config.image import ImageConfig
 from snaketune.config.section import Section, Text
 from snaketune.config.supervision import Supervision
 
@@ -65,6 +67,8 @@ class Resources(Section):
     """More flags for `sbatch`, such as `[--exclusive]`."""
     setup: list[Text] | None = None
     """Shell lines to run first, such as `module load cuda`."""
+    environment: dict[Text, str | None] | None = None
+    """Environment variables, which override the network's and the image's. `null` unsets one."""
 
     @field_validator("time")
     @classmethod
@@ -77,6 +81,15 @@ class Resources(Section):
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("environment")
+    @classmethod
+    def _are_variables(cls, values: dict[str, str | None] | None) -> dict[str, str | None] | None:
+        for name in values or {}:
+            if not (name.isascii() and name.isidentifier()):
+                raise ValueError(f"{name!r} is no variable's name")
+        # `--config` hands null over as text.
+        return values and {name: None if text == "null" else text for name, text in values.items()}
 
     @field_validator("sbatch_flags")
     @classmethod
@@ -91,15 +104,20 @@ class Resources(Section):
 
 class Stage(Resources):
     local: bool | None = None
-    """Run on the login node, not as a Slurm job. By default only `download` does."""
+    """Run on the login node, not as a Slurm job. By default `download` and `image` do."""
 
 
-class ShardedStage(Stage):
+class ComputeStage(Stage):
+    image: ImageConfig | None = None
+    """This stage's image, in place of `cluster.image`."""
+
+
+class ShardedStage(ComputeStage):
     jobs: PositiveInt = 1
     """Spread the shards over this many jobs."""
 
 
-class GenerateStage(Stage):
+class GenerateStage(ComputeStage):
     jobs: PositiveInt = 1
     """Spread each model's problems over this many one-node jobs."""
     gpus: NonNegativeInt | None = None
@@ -110,12 +128,13 @@ class Stages(Section):
     """`generate` also covers the merged model's held-out loss, and `merge` covers `export`."""
 
     download: Stage = Field(default_factory=Stage)
+    image: Stage = Field(default_factory=Stage)
     cast: ShardedStage = Field(default_factory=ShardedStage)
-    prepare: Stage = Field(default_factory=Stage)
-    train: Stage = Field(default_factory=Stage)
+    prepare: ComputeStage = Field(default_factory=ComputeStage)
+    train: ComputeStage = Field(default_factory=ComputeStage)
     merge: ShardedStage = Field(default_factory=ShardedStage)
     generate: GenerateStage = Field(default_factory=GenerateStage)
-    grade: Stage = Field(default_factory=Stage)
+    grade: ComputeStage = Field(default_factory=ComputeStage)
 
 
 class ClusterConfig(Supervision, Resources):
@@ -127,7 +146,26 @@ class ClusterConfig(Supervision, Resources):
     """Training processes on each node. By default one for each GPU, or one on the CPU."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` insists on the GPUs asked for. With none, it takes one only outside Slurm."""
+    runtime: Literal["host", "pyxis", "enroot", "apptainer"] = "host"
+    """What starts the stages in their images. With `host` they use none."""
+    image: ImageConfig | None = None
+    """The stages' image. By default `cuda` when the run asks for GPUs, else `cpu`."""
+    builder: Literal["auto", "docker", "podman", "buildah"] = "auto"
+    """What builds and imports images. `auto` takes the first of these that works."""
+    mounts: list[Text] = Field(default_factory=list)
+    """More files and folders to show inside the images, at the same paths."""
+    network: Literal["efa", "infiniband", "ethernet"] | None = None
+    """A set of NCCL and libfabric variables. `efa` also builds EFA into the `cuda` image."""
     stages: Stages = Field(default_factory=Stages)
+
+    @field_validator("mounts", mode="before")
+    @classmethod
+    def _from_one_path(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or []
+
+    @property
+    def expects_fabric(self) -> bool:
+        return self.network in FABRICS
 
     @property
     def ranks(self) -> int:
@@ -151,9 +189,27 @@ class ClusterConfig(Supervision, Resources):
         own: Stage = getattr(self.stages, name)
         ranks = self.ranks if name == "train" else 1
         merged = {
-            "local": name == "download",
+            "local": name in ("download", "image"),
             "cpus": max(4 * self.gpus_for(name), ranks),
             **self.model_dump(include=set(Resources.model_fields), exclude_none=True),
-            **own.model_dump(exclude_none=True),
+            **own.model_dump(exclude_none=True, exclude={"image"}),
+            "environment": {
+                **NETWORKS.get(self.network or "", {}),
+                **(self.environment or {}),
+                **(own.environment or {}),
+            },
         }
         return own.model_copy(update=merged)
+
+    @property
+    def default_image(self) -> ImageConfig:
+        has_gpus = any(self.device_for(stage) == "gpu" for stage in ("train", "generate"))
+        return self.image or ImageConfig(source="cuda" if has_gpus else "cpu")
+
+    def image_for(self, stage: str) -> ImageConfig | None:
+        """The image that the config gives a stage. The runtime `host` leaves it unused."""
+        own = getattr(self.stages, stage)
+        if not isinstance(own, ComputeStage):
+            return None
+        image = own.image or (self.image if self.runtime == "host" else self.default_image)
+        return image if image and image.kind != "host" else None

@@ -1,0 +1,1 @@
+"""Make container images, and run jobs in them. Imports no torch."""

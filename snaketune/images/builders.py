@@ -1,0 +1,98 @@
+"""Docker, Podman and Buildah behind one interface."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from snaketune.errors import UserError
+from snaketune.images.logins import login_for
+from snaketune.images.programs import Words, ask, run, succeeds
+from snaketune.images.references import Reference
+
+BUILDERS = ("docker", "podman", "buildah")
+# A pipe from the words after $1 into a folder. Only root can make device nodes, and none is needed.
+_UNPACK = 'set -o pipefail; "${@:2}" | tar -x -C "$1" --no-same-owner --anchored ' + (
+    "--exclude='dev/*' --exclude='./dev/*' --delay-directory-restore"
+)
+
+
+@dataclass(frozen=True)
+class Builder:
+    program: str
+
+    def has(self, image: str) -> bool:
+        return succeeds(self._inspect(image))
+
+    def build(self, context: Path, args: Mapping[str, str], tag: str) -> None:
+        if self.program == "docker":
+            words, variables = ["build", "--network=host"], {"DOCKER_BUILDKIT": "1"}
+        else:
+            # Their layer cache overlooks a change to a mounted file, such as our pins.
+            words = [
+                "bud" if self.program == "buildah" else "build",
+                "--layers=false",
+                "--force-rm",
+            ]
+            # A compute node offers no cgroups of one's own, which the other isolations need.
+            variables = {"BUILDAH_ISOLATION": os.environ.get("BUILDAH_ISOLATION", "chroot")}
+        words += [f"--build-arg={name}={value}" for name, value in args.items()]
+        words += ["--no-cache", f"--tag={tag}", f"--file={context / 'Dockerfile'}"]
+        run("build the image", [self.program, *words, context], variables)
+
+    def pull(self, reference: Reference) -> None:
+        self._transfer("pull", reference)
+
+    def push(self, tag: str, reference: Reference) -> None:
+        ask([self.program, "tag", tag, str(reference)])
+        self._transfer("push", reference)
+
+    def unpack(self, image: str, rootfs: Path) -> dict[str, str]:
+        """Write the image's files into a folder, and return its variables."""
+        export: Words
+        if self.program == "buildah":
+            container = ask(["buildah", "from", "--pull-never", image])
+            export = ["sh", "-c", 'tar -c -C "$(buildah mount "$1")" .', "sh", container]
+            export = export if os.geteuid() == 0 else ["buildah", "unshare", *export]
+            settings = json.loads(ask(self._inspect(image)))["OCIv1"]["config"]
+        else:
+            container = ask([self.program, "create", "--pull=never", image, "/bin/sh"])
+            export = [self.program, "export", container]
+            settings = json.loads(ask(self._inspect(image)))[0]["Config"]
+        try:
+            run(f"unpack the image into {rootfs}", ["bash", "-c", _UNPACK, "bash", rootfs, *export])
+        finally:
+            succeeds([self.program, "rm", container])
+        return dict(entry.split("=", 1) for entry in settings.get("Env") or [] if "=" in entry)
+
+    def _inspect(self, image: str) -> list[str]:
+        return [self.program, "inspect", "--type=image", image]
+
+    def _transfer(self, verb: str, reference: Reference) -> None:
+        words, variables = [self.program, verb], {}
+        if reference.is_on_loopback and self.program != "docker":
+            words.append("--tls-verify=false")
+        with tempfile.TemporaryDirectory() as private:
+            if login := login_for(reference.registry):
+                variables["REGISTRY_AUTH_FILE"] = str(login.write_docker_config(Path(private)))
+                if self.program == "docker":
+                    variables |= {"DOCKER_CONFIG": private, "DOCKER_HOST": _docker_host()}
+            run(f"{verb} {reference}", [*words, str(reference)], variables)
+
+
+def _docker_host() -> str:
+    """The engine of the user's own Docker config, which ours stands in for."""
+    return ask(["docker", "context", "inspect", "--format={{.Endpoints.docker.Host}}"])
+
+
+def find_builder(wanted: str) -> Builder | None:
+    """The builder that was named, or for `auto` the first that answers, if any does."""
+    if wanted == "auto":
+        return next((Builder(name) for name in BUILDERS if succeeds([name, "info"])), None)
+    if not shutil.which(wanted):
+        raise UserError(f"cluster.builder: {wanted} is not installed on {os.uname().nodename}.")
+    ask([wanted, "info"])
+    return Builder(wanted)

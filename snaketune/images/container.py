@@ -1,0 +1,188 @@
+"""The image of the running job, and the commands that enter it."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from snaketune import ROOT
+from snaketune.errors import UserError
+from snaketune.images import runtimes
+from snaketune.images.mounts import Mount, covers_for_host_packages, links_in, mounts_for
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product
+from snaketune.store.step import Local
+
+VARIABLE = "SNAKETUNE_CONTAINER"
+"""Set on the host for a job that has an image. It is not set inside the image."""
+CODE = Path("/.snaketune")
+"""Where an image sees our code, so that an edit to it rebuilds no image."""
+PYTHON = "python3"
+
+_SCRATCH = Path(".snakemake/containers")
+# These describe the host's software. PATH and LD_LIBRARY_PATH are replaced by the runtimes.
+_HOST_ONLY = (
+    *(VARIABLE, "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX", "LD_PRELOAD"),
+    *("CC", "CXX", "CPATH", "LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "ROCM_HOME"),
+    *("BASH_ENV", "ENV"),
+)
+# These keep their value only if the image can see what they name.
+_PATH_VARIABLES = (
+    *("TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "HF_HOME", "TORCH_HOME"),
+    *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "WANDB_DIR"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+)
+_ENTRY = f"""
+cd "$1" || exit
+command -v "$2" > /dev/null || {{ echo "error: the image $3 has no $2 on its PATH." >&2; exit 1; }}
+shift 3
+for name in {" ".join(_PATH_VARIABLES)}; do
+    [ -e "$(printenv "$name")" ] || unset "$name"
+done
+exec env "$@"
+"""
+
+
+class Command(NamedTuple):
+    words: list[str]
+    environment: dict[str, str]
+
+
+def has_image() -> bool:
+    """Whether this process is on the host, and should start its work in an image."""
+    return VARIABLE in os.environ
+
+
+def in_the_image(program: Sequence[str]) -> Command:
+    """A program that the job starts, such as a server: in the job's image, if it has one."""
+    container = Container.of_this_job()
+    if not container:
+        return Command(list(program), dict(os.environ))
+    return container.command(program, os.environ)
+
+
+@dataclass(frozen=True)
+class Container:
+    runtime: str
+    image: str
+    plan: str
+    step: str
+    cpus: int
+    with_gpus: bool
+    submitted: bool
+    """The job is a Slurm job."""
+    mounts: list[str]
+    """What the user asks to see, besides what the step reads and writes."""
+    variables: list[str]
+    """The names of the job's variables that override the image's, set or not."""
+    packages: str | None
+    """A folder in the image that goes first on Python's path."""
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def of_this_job(cls) -> Self | None:
+        return cls(**json.loads(os.environ[VARIABLE])) if has_image() else None
+
+    def python(
+        self,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        placement: Sequence[str] = (),
+        packages: Path | None = None,
+    ) -> Command:
+        """The image's Python, which can import snaketune."""
+        path = ":".join(str(folder) for folder in (packages or self.packages, CODE) if folder)
+        return self.command([PYTHON, *arguments], environment, placement, {"PYTHONPATH": path})
+
+    def command(
+        self,
+        program: Sequence[str],
+        environment: Mapping[str, str],
+        placement: Sequence[str] = (),
+        inside: Mapping[str, str] | None = None,
+    ) -> Command:
+        """`program` in the image: here, or where srun's flags in `placement` put it."""
+        image, work = Path(self.image), Path.cwd()
+        if not image.is_file():
+            raise UserError(
+                f"{os.uname().nodename} does not see the image {image}. Put it on a shared file "
+                "system, or run the same command again to rebuild it."
+            )
+        # Caches of compiled code belong to the image that compiled them.
+        name = image.parents[1].name if image.parent.name == "output" else image.stem
+        scratch = work / _SCRATCH / name
+        for folder in ("home", "empty"):
+            (scratch / folder).mkdir(parents=True, exist_ok=True)
+
+        # Outside a Slurm job there is no srun to carry pyxis, which is a front for enroot.
+        runtime = self.runtime
+        if runtime == "pyxis" and not (self.submitted or placement):
+            runtime = "enroot"
+        mounts = self._mounts(work, scratch)
+        runtimes.refuse_unmountable(runtime, [image, *(p for m in mounts for p in m[:2])])
+        with_nvidia = self.with_gpus and Path("/dev/nvidiactl").exists()
+        outside = {name: value for name, value in environment.items() if name not in _HOST_ONLY}
+        srun = ["srun", *placement] if placement else []
+        if runtime == "apptainer":
+            words = [*srun, *runtimes.apptainer_words(image, mounts, with_nvidia)]
+        else:
+            outside |= runtimes.enroot_variables(with_nvidia)
+            if runtime == "enroot":
+                words = [*srun, *runtimes.enroot_words(image, mounts, scratch)]
+            else:
+                words = [*(srun or self._srun_here()), *runtimes.pyxis_flags(image, mounts)]
+
+        own = {"HOME": str(scratch / "home"), "HF_HUB_CACHE": str(_hub_cache())}
+        own |= {name: environment[name] for name in self.variables if name in environment}
+        unset = [f"--unset={name}" for name in self.variables if name not in environment]
+        values = [f"{name}={value}" for name, value in {**own, **(inside or {})}.items()]
+        entry = ["/bin/sh", "-c", _ENTRY, "sh", str(work), program[0], str(image)]
+        return Command([*words, *entry, *unset, *values, *program], outside)
+
+    def _srun_here(self) -> list[str]:
+        return [
+            "srun",
+            "--nodes=1",
+            "--ntasks=1",
+            f"--cpus-per-task={self.cpus}",
+            "--cpu-bind=none",
+        ]
+
+    def _mounts(self, work: Path, scratch: Path) -> list[Mount]:
+        asked = [Path(path).expanduser() for path in self.mounts]
+        if missing := [path for path in asked if not path.exists()]:
+            raise UserError(f"cluster.mounts: {missing[0]} is not on {os.uname().nodename}.")
+        mounts = mounts_for([work, work / "logs", scratch, _hub_cache(), *asked, *self._paths()])
+        code = [
+            Mount((ROOT / name).resolve(), CODE / name, True) for name in ("snaketune", "scripts")
+        ]
+        return [
+            *mounts,
+            *covers_for_host_packages(mounts, work, (scratch / "empty").resolve()),
+            *code,
+        ]
+
+    def _paths(self) -> Iterator[Path]:
+        """All that the step reads or writes."""
+        plan = Plan.read(Path(self.plan))
+        step = plan.step(self.step)
+        yield from (Path(self.plan), plan.store, plan.store / step.product)
+        for source in (step.inputs | step.tools).values():
+            if isinstance(source, Local):
+                folder = Path(source.path)
+            else:
+                folder = Product(plan.store, source.product).output
+            yield folder
+            yield from links_in(folder)
+        # A half-made product can hold links too.
+        yield from links_in(Product(plan.store, step.product).output)
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE).absolute()

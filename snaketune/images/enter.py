@@ -1,0 +1,22 @@
+"""python -m snaketune.images.enter SCRIPT ARGUMENTS...
+
+Become scripts/SCRIPT.py, running in the job's image.
+"""
+
+import os
+import sys
+
+from snaketune import command
+from snaketune.images.container import CODE, Container
+
+
+def main() -> None:
+    script, *arguments = sys.argv[1:]
+    container = Container.of_this_job()
+    assert container
+    words, environment = container.python([f"{CODE}/scripts/{script}.py", *arguments], os.environ)
+    os.execvpe(words[0], words, environment)
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -44,6 +44,9 @@ def scheduled():
         # Without an executor, Snakemake only lists or draws.
         dry_run = workflow.executor_plugin is None or workflow.dryrun
         INVOCATION.schedule(request, dry_run, on_slurm=not dry_run and workflow.non_local_exec)
+        # One run that diverges should not stop the others of a sweep.
+        if INVOCATION.is_sweep and not dry_run:
+            workflow.execution_settings.keep_going = True
     return INVOCATION
 
 
@@ -53,6 +56,10 @@ def results(wildcards):
 
 def earlier_steps(wildcards):
     return scheduled().markers_before(wildcards.step)
+
+
+def steps_of_run(wildcards):
+    return scheduled().markers_of_run(int(wildcards.run))
 
 
 def last_steps(wildcards):

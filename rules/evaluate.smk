@@ -6,6 +6,24 @@ rule evaluate:
         results,
 
 
+rule checkpoint_adapter:
+    input:
+        earlier_steps,
+    output:
+        touch(marker("checkpoint")),
+    log:
+        log_file(),
+    localrule: INVOCATION.is_local("merge")
+    conda:
+        ENVIRONMENT
+    resources:
+        **INVOCATION.resources("merge"),
+    params:
+        command=script("checkpoint", stage="merge"),
+    shell:
+        "{params.command}"
+
+
 rule generate:
     input:
         earlier_steps,

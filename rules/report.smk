@@ -1,4 +1,4 @@
-# In: the metrics. Out: report.html.
+# In: metrics, replies and grades. Out: report.html, the model cards, a sweep's comparison.
 
 
 rule report:
@@ -18,5 +18,37 @@ rule report_page:
         ENVIRONMENT
     params:
         command=script("report"),
+    shell:
+        "{params.command}"
+
+
+rule card_folders:
+    input:
+        earlier_steps,
+    output:
+        touch(marker("card")),
+    log:
+        log_file(),
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=script("card"),
+    shell:
+        "{params.command}"
+
+
+rule sweep_page:
+    input:
+        earlier_steps,
+    output:
+        touch(marker("sweep")),
+    log:
+        log_file(),
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=script("sweep"),
     shell:
         "{params.command}"

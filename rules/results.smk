@@ -1,6 +1,22 @@
 # In: whatever was built. Out: results/NAME/, which links to it. Every target ends here.
 
 
+rule link_run:
+    input:
+        steps_of_run,
+    output:
+        touch(INVOCATION.run_marker()),
+    log:
+        INVOCATION.log_file("results.run", "{run}"),
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        command=script("results"),
+    shell:
+        "{params.command} --run {wildcards.run} 2>&1 | tee {log:q}"
+
+
 rule link_results:
     input:
         last_steps,

@@ -1,17 +1,16 @@
 """python scripts/report.py (--summary results/NAME | --metrics FILE --output FILE)
 
-`--summary` prints a finished run's scores and the path of its report. `--metrics` writes the
-report of a metrics.json as one HTML file.
+`--summary` prints a finished run's or sweep's scores and the path of its report. `--metrics` writes
+as much of the report as a metrics.json holds.
 """
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from snaketune import command
-from snaketune.files import write_text
+from snaketune.files import read_json, write_text
 from snaketune.job import Job
-from snaketune.report.findings import read_metrics, summary
+from snaketune.report.findings import read_metrics, summary, sweep_summary
 
 
 def by_hand() -> None:
@@ -22,23 +21,23 @@ def by_hand() -> None:
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
     if args.summary:
-        print(summary(read_metrics(args.summary / "metrics.json")))
+        if (args.summary / "sweep.json").exists():
+            print(sweep_summary(read_json(args.summary / "sweep.json")))
+        else:
+            print(summary(read_metrics(args.summary / "metrics.json")))
         print(f"Report: {args.summary / 'report.html'}")
     elif args.output:
-        write_report(args.metrics, {"name": args.output.stem}, args.output)
+        from snaketune.report.page import Run, render_page
+
+        write_text(args.output, render_page(Run(args.output.stem, read_metrics(args.metrics))))
     else:
         parser.error("--metrics needs --output")
 
 
 def work(job: Job) -> None:
-    metrics = job.inputs["compare"] / "metrics.json"
-    write_report(metrics, job.settings, job.output / "report.html")
+    from snaketune.report.page import read_run, render_page
 
-
-def write_report(metrics: Path, run: dict[str, Any], output: Path) -> None:
-    from snaketune.report.page import render_page
-
-    write_text(output, render_page(read_metrics(metrics), run))
+    write_text(job.output / "report.html", render_page(read_run(job)))
 
 
 if __name__ == "__main__":

@@ -7,16 +7,19 @@ import argparse
 from pathlib import Path
 
 from snaketune import command
-from snaketune.plan.results import Results
+from snaketune.plan.results import link_all, link_run
 from snaketune.store.plan import Plan
-from snaketune.store.survey import Survey
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plan", type=Path, required=True)
-    plan = Plan.read(parser.parse_args().plan)
-    Results(plan, Survey(plan)).update()
+    parser.add_argument("--run", type=int, help="link only this run of a sweep, counted from 0")
+    args = parser.parse_args()
+    if args.run is None:
+        link_all(Plan.read(args.plan))
+    else:
+        link_run(Plan.read(args.plan), args.run)
 
 
 if __name__ == "__main__":

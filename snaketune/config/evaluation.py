@@ -1,5 +1,6 @@
 """The `eval` section: how the base and the tuned model are scored."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -75,6 +76,14 @@ class EvalConfig(Section):
     server: ServerConfig = Field(default_factory=ServerConfig)
     grading_seconds: PositiveFloat = 10
     """The CPU time that grading one reply may take."""
+    checkpoints: list[PositiveInt] = Field(default_factory=list)
+    """Training steps whose checkpoints are kept, merged and scored too, such as `[50, 100]`."""
+
+    @field_validator("checkpoints", mode="wrap")
+    @classmethod
+    def _in_order(cls, steps: Any, read: Callable[[Any], list[int]]) -> list[int]:
+        typed = steps.replace(",", " ").split() if isinstance(steps, str) else steps
+        return sorted(set(read([typed] if isinstance(typed, int) else typed or [])))
 
     @field_validator("sets", mode="before")
     @classmethod
@@ -92,6 +101,8 @@ class EvalConfig(Section):
             raise ValueError("at temperature 0 all samples are alike; set eval.temperature: 0.6")
         if self.backend != "server" and self.server != ServerConfig():
             raise ValueError("eval.server is only used with eval.backend: server")
+        if self.checkpoints and self.server.tuned:
+            raise ValueError("eval.server.tuned serves one model, so it cannot score checkpoints")
         return self
 
     def problem_settings(self, set_name: str) -> dict[str, Any]:

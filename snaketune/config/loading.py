@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -10,6 +10,8 @@ from pydantic_core import ErrorDetails
 from snaketune.config.origins import KeyPath, Origin, as_typed, dotted, read_yaml
 from snaketune.config.schema import Config
 from snaketune.errors import UserError, did_you_mean
+
+S = TypeVar("S", bound=BaseModel)
 
 _IDENTITY = [("model", "source"), ("data", "train"), ("eval", "sets")]
 
@@ -20,7 +22,20 @@ def load_config(
     demo: Path | None = None,
     site: Path | None = None,
 ) -> Config:
-    """Check `given`, which Snakemake merged from `files` and `--config`.
+    """Check `given`, which Snakemake merged from `files` and `--config`, as a single run."""
+    values, origins = read_layers(given, files, demo, site)
+    if isinstance(values.get("sweep"), Mapping) and values["sweep"]:
+        raise UserError(
+            f"{origins.get(('sweep',), '--config')}: this command takes one run, not a sweep. "
+            "Each of a sweep's runs has its own config.yaml in results/."
+        )
+    return checked(Config, values, origins, files)
+
+
+def read_layers(
+    given: Mapping[str, Any], files: Sequence[Path], demo: Path | None, site: Path | None
+) -> tuple[dict[str, Any], dict[KeyPath, Origin]]:
+    """The values of `given` as they were typed, and where.
 
     The file `site` lies under it. So does `demo`, if the user only varies the demo's run.
     """
@@ -34,9 +49,14 @@ def load_config(
         origins |= file_origins
         if file in layers:
             values = _merged(values, file_values)
-    values = as_typed(_merged(values, given), origins)
+    return as_typed(_merged(values, given), origins), origins
+
+
+def checked(
+    schema: type[S], values: dict[str, Any], origins: dict[KeyPath, Origin], files: Sequence[Path]
+) -> S:
     try:
-        return Config.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
         lines = [_explain(detail, origins, files) for detail in _root_causes(error.errors())]
         raise UserError("\n".join(lines)) from None
@@ -83,6 +103,8 @@ def _explain(detail: ErrorDetails, origins: dict[KeyPath, Origin], files: Sequen
     if detail["type"] == "extra_forbidden":
         return f"{origin or where}: unknown key '{dotted(path)}'. {_offer(path)}"
     reason = detail["msg"].removeprefix("Value error, ")
+    if not path:
+        return f"{where}: {reason}."
     if detail["type"] == "model_type":
         reason = f"it should hold keys, such as {', '.join(_keys_under(path)[:3])}"
     shown = "" if isinstance(typed, dict) else f" is {'empty' if typed is None else repr(typed)}"

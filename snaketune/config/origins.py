@@ -67,11 +67,21 @@ def as_typed(value: Any, origins: dict[KeyPath, Origin], path: KeyPath = ()) -> 
     The schema then reads each text as the type that its key has.
     """
     if isinstance(value, dict):
-        return {str(key): as_typed(item, origins, (*path, str(key))) for key, item in value.items()}
+        named = {_typed_key(key, origins, path): item for key, item in value.items()}
+        return {key: as_typed(item, origins, (*path, key)) for key, item in named.items()}
     if isinstance(value, list):
         return [as_typed(item, origins, (*path, index)) for index, item in enumerate(value)]
     origin = origins.get(path)
     return origin.text if origin and value is not None and origin.value == value else value
+
+
+def _typed_key(key: Any, origins: dict[KeyPath, Origin], path: KeyPath) -> str:
+    """A variant called `off` is not called `False`."""
+    if isinstance(key, str) or path != ("sweep", "variants"):
+        return str(key)
+    names = (str(found[-1]) for found in origins if found[:-1] == path)
+    plain = (name for name in names if name.replace(".", "").isalnum())
+    return next((name for name in plain if str(yaml.safe_load(name)) == str(key)), str(key))
 
 
 def dotted(path: KeyPath) -> str:

@@ -1,15 +1,25 @@
 """The whole config. A key's docstring is its entry in config/README.md."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.data import DataConfig
 from snaketune.config.evaluation import EvalConfig
 from snaketune.config.section import Section, Text
+from snaketune.config.sweep import SweepConfig
 from snaketune.config.training import LoraConfig, TrainConfig
+
+
+def _is_a_folder_name(name: str) -> str:
+    if name in (".", "..") or re.search(r"[/\x00-\x1f]", name) or len(name.encode()) > 200:
+        raise ValueError("must be a folder's name: one line, no '/', at most 200 bytes")
+    return name
+
+
+RunName = Annotated[Text, AfterValidator(_is_a_folder_name)]
 
 
 class ModelConfig(Section):
@@ -34,7 +44,7 @@ class MergeConfig(Section):
 
 
 class Config(Section):
-    name: Text
+    name: RunName
     """The run's folder under `results/`."""
     store: Text = "store"
     """Where products are kept. Work folders can share one store."""
@@ -47,15 +57,18 @@ class Config(Section):
     merge: MergeConfig = Field(default_factory=MergeConfig)
     eval: EvalConfig
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    sweep: SweepConfig | None = None
     precision: Literal["bf16", "fp32"] | None = None
     """Of training and generation. By default `bf16` when the run asks for GPUs, else `fp32`."""
 
-    @field_validator("name")
-    @classmethod
-    def _is_a_folder_name(cls, name: str) -> str:
-        if name in (".", "..") or re.search(r"[/\x00-\x1f]", name) or len(name.encode()) > 200:
-            raise ValueError("must be a folder's name: one line, no '/', at most 200 bytes")
-        return name
+    @model_validator(mode="after")
+    def _reaches_its_checkpoints(self) -> Self:
+        last, listed = self.train.max_steps, self.eval.checkpoints
+        if last and listed and listed[-1] > last:
+            raise ValueError(
+                f"eval.checkpoints lists step {listed[-1]}, but train.max_steps is {last}"
+            )
+        return self
 
     @property
     def resolved_precision(self) -> str:

@@ -9,21 +9,20 @@ from typing import Any
 import yaml
 
 from snaketune import ROOT
-from snaketune.config.loading import load_config
 from snaketune.config.origins import read_yaml
-from snaketune.config.schema import Config
+from snaketune.config.runs import Runs, load_runs
 from snaketune.errors import UserError
 
 DEFAULT_FILE = Path("snaketune.yaml")
 
 
-def work_folder_config(given: Mapping[str, Any], files: Sequence[Path]) -> Config:
+def work_folder_runs(given: Mapping[str, Any], files: Sequence[Path]) -> Runs:
     """`given` was merged from `files` and `--config`. Without files, snaketune.yaml is read."""
     if not files and DEFAULT_FILE.exists():
         given, files = _updated(_read(DEFAULT_FILE), given), [DEFAULT_FILE]
     sites = (folder / "slurm/site.yaml" for folder in (Path(), ROOT))
     site = next(filter(Path.exists, sites), None)
-    return load_config(given, files, ROOT / "config/demo.yaml", site)
+    return load_runs(given, files, ROOT / "config/demo.yaml", site)
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,12 +39,12 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def config_from_flags(args: argparse.Namespace) -> Config:
-    """The config that snakemake would run with the flags of `add_config_flags`."""
+def runs_from_flags(args: argparse.Namespace) -> Runs:
+    """What snakemake would run with the flags of `add_config_flags`."""
     from_files: dict[str, Any] = {}
     for file in args.configfile:
         from_files = _updated(from_files, _read(file))
-    return work_folder_config(_updated(from_files, parse_pairs(args.config)), args.configfile)
+    return work_folder_runs(_updated(from_files, parse_pairs(args.config)), args.configfile)
 
 
 def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:

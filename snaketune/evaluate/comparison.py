@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from snaketune.errors import UserError
 from snaketune.evaluate import statistics
 from snaketune.evaluate.records import CORRECT_VOTE, GRADES, OUTCOMES, Grade, read_records
 from snaketune.files import read_json
+
+K = TypeVar("K")
 
 FORMAT = 1
 SIGNIFICANCE = 0.05
@@ -35,7 +37,7 @@ def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
         scores["source"] = (read(f"problems/{name}", "set.json") or {}).get("source")
         scores["overlap"] = overlap.get(name)
     training = read("train", "summary.json")
-    return {
+    metrics = {
         "format": FORMAT,
         "sets": sets,
         "data": read("prepare", "summary.json"),
@@ -45,10 +47,47 @@ def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
             read("merge", "merge_stats.json"), training, read("held_out", "held_out.json")
         ),
     }
+    if checkpoints := _compare_checkpoints(inputs, grades):
+        metrics["checkpoints"] = checkpoints
+    return metrics
 
 
-def compare_sets(grades: Mapping[str, tuple[list[Grade], ...]]) -> dict[str, dict[str, Any]]:
-    """From each set's base and tuned grades."""
+def _compare_checkpoints(
+    inputs: Mapping[str, Path], grades: Mapping[str, tuple[list[Grade], ...]]
+) -> list[dict[str, Any]]:
+    """Each checkpoint against the base and against the final model."""
+    roles = {name.partition("/")[0] for name in inputs if name.startswith("step-")}
+    steps = sorted(int(role.removeprefix("step-")) for role in roles)
+    own = {
+        (step, name): read_records(inputs[f"step-{step}/{name}"] / GRADES, Grade)
+        for step in steps
+        for name in grades
+    }
+    against_base, against_final = (
+        compare_sets({key: (grades[key[1]][side], each) for key, each in own.items()})
+        for side in (0, 1)
+    )
+    return [
+        {
+            "step": step,
+            "sets": {
+                name: against_base[step, name]["tuned"]
+                | {"against_base": paired(against_base[step, name])}
+                | {"against_final": paired(against_final[step, name])}
+                for name in grades
+            },
+        }
+        for step in steps
+    ]
+
+
+def paired(scores: dict[str, Any]) -> dict[str, Any]:
+    """Of a comparison, the difference and its test."""
+    return {k: v for k, v in scores.items() if k not in ("base", "tuned", "problems", "samples")}
+
+
+def compare_sets(grades: Mapping[K, tuple[list[Grade], ...]]) -> dict[K, dict[str, Any]]:
+    """Compare each pair's second grades with its first, as one family of tests."""
     sets = {name: _compare_set(name, *pair) for name, pair in grades.items()}
     adjusted = statistics.holm([scores["p_value"] for scores in sets.values()])
     for scores, p_value in zip(sets.values(), adjusted, strict=True):
@@ -63,7 +102,7 @@ def compare_sets(grades: Mapping[str, tuple[list[Grade], ...]]) -> dict[str, dic
     return sets
 
 
-def _compare_set(name: str, base: list[Grade], tuned: list[Grade]) -> dict[str, Any]:
+def _compare_set(name: object, base: list[Grade], tuned: list[Grade]) -> dict[str, Any]:
     if not base or [(g.problem, g.sample) for g in base] != [(g.problem, g.sample) for g in tuned]:
         raise UserError(f"The base and the tuned grades of '{name}' are not of the same problems.")
     samples = max(grade.sample for grade in base) + 1

@@ -1,16 +1,20 @@
-"""The steps that score the base and the tuned model, and report on them."""
+"""The steps that score the base and the tuned model, and the listed checkpoints."""
 
+from dataclasses import replace
 from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.plan.graph import Graph
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product
 from snaketune.store.step import Input, Step
+from snaketune.weights.kept_checkpoint import find_checkpoint
 
 GENERATE_VERSION = 1
 GRADE_VERSION = 1
 VALIDATE_VERSION = 1
 COMPARE_VERSION = 1
-REPORT_VERSION = 1
+CHECKPOINT_VERSION = 1
 
 
 def add_evaluation(
@@ -18,7 +22,10 @@ def add_evaluation(
 ) -> Step:
     """Score both models. `run` holds the steps `prepare`, `overlap`, `train` and `merge`."""
     inputs: dict[str, Input] = {name: step.output() for name, step in run.items()}
-    for role, model in {"base": base, "tuned": run["merge"].output()}.items():
+    models = {"base": base, "tuned": run["merge"].output()}
+    for number in config.eval.checkpoints:
+        models[f"step-{number}"] = _add_checkpoint(graph, number, run)
+    for role, model in models.items():
         for name, step in problems.items():
             inputs[f"{role}/{name}"] = _add_scoring(graph, config, (role, name), model, step)
     inputs |= {f"problems/{name}": step.output() for name, step in problems.items()}
@@ -30,11 +37,23 @@ def add_evaluation(
     return compare
 
 
-def add_report(graph: Graph, config: Config, compare: Step, shown_config: dict[str, Any]) -> None:
-    settings = {"name": config.name, "model": config.model.source, "config": shown_config}
-    inputs: dict[str, Input] = {"compare": compare.output()}
-    report = graph.add("report", Step("report", "report", REPORT_VERSION, settings, inputs))
-    graph.link("report.html", report, "report.html")
+def check_checkpoints_were_kept(plan: Plan) -> None:
+    """Where training is over, a missing checkpoint shows before any job is queued."""
+    for step in map(plan.step, plan.waits):
+        if step.kind == "checkpoint" and not plan.waits[step.name]:
+            find_checkpoint(Product(plan.store, step.parents[0]).state, step.settings["step"])
+
+
+def _add_checkpoint(graph: Graph, number: int, run: dict[str, Step]) -> Input:
+    """A checkpoint, merged as the final adapter is. `-R evaluate` redoes neither step."""
+    train, merge, label = run["train"], run["merge"], f"step-{number}"
+    train.options.setdefault("scored_steps", []).append(number)
+    # Checkpoints are not sealed. The final adapter's digest stands for the run that they are of.
+    inputs: dict[str, Input] = {"adapter": train.output("adapter")}
+    step = Step(f"checkpoint.{label}", "checkpoint", CHECKPOINT_VERSION, {"step": number}, inputs)
+    graph.link(f"adapter-{label}", graph.add(None, step))
+    merged = replace(merge, name=f"merge.{label}", inputs=merge.inputs | {"adapter": step.output()})
+    return graph.add(None, merged).output()
 
 
 def _add_scoring(

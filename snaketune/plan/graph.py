@@ -1,9 +1,10 @@
-"""The steps of one run, and the stage targets that they belong to."""
+"""The steps of a run or a sweep, and the stage targets that they belong to."""
 
 import re
 from collections.abc import Iterable
 
-from snaketune.store.step import Local, Step
+from snaketune.store.plan import Links
+from snaketune.store.step import Input, Local, Made, Step
 
 TARGETS = (
     *("download", "cast", "image", "prepare", "preflight"),
@@ -20,15 +21,30 @@ class Graph:
         """For a stage that has nothing to do for some input, the steps that read that input."""
         self.stand_ins: dict[str, list[str]] = {}
         """For a stage that has no step, what its target builds instead."""
-        self.links: dict[str, tuple[str, str]] = {}
+        self.links: Links = {}
+        self.with_cards: Links = {}
+        self._goals_of_runs: dict[str, list[str]] = {}
 
-    def add(self, target: str, step: Step) -> Step:
+    def add(self, target: str | None, step: Step) -> Step:
         """Add a step. One that would make the same product as an earlier one is that one."""
         step = self.steps.setdefault(step.product, step)
-        self.members[target].append(step.product)
+        if target:
+            self.members[target].append(step.product)
         if any(isinstance(source, Local) for source in step.inputs.values()):
             self.skipped["download"].append(step.product)
         return step
+
+    def take_targets(self, run: "Graph") -> None:
+        """Make each target cover a run of the sweep too. Its steps must be here already."""
+        for own, theirs in ((self.members, run.members), (self.skipped, run.skipped)):
+            for target, products in theirs.items():
+                own[target] = [*own.get(target, []), *products]
+        for target in (*TARGETS, "all"):
+            self._goals_of_runs.setdefault(target, []).extend(run.goals(target))
+
+    def maker(self, source: Input) -> Step:
+        assert isinstance(source, Made)
+        return self.steps[source.product]
 
     def name(self, *words: str) -> str:
         """An unused step name, safe in paths and commands whatever the user's words hold."""
@@ -44,10 +60,13 @@ class Graph:
     def goals(self, target: str) -> list[str]:
         """A target's last products. Its earlier ones may be deleted once these are built."""
         if target == "all":
-            return [product for name, (product, _) in self.links.items() if name != "export"]
-        members = self.members[target] or self.stand_ins.get(target, [])
-        used = {parent for product in members for parent in self.steps[product].parents}
-        return [product for product in members if product not in used]
+            links = (*self.links.items(), *self.with_cards.items())
+            own = [product for name, (product, _) in links if name != "export"]
+        else:
+            members = self.members[target] or self.stand_ins.get(target, [])
+            used = {parent for product in members for parent in self.steps[product].parents}
+            own = [product for product in members if product not in used]
+        return list(dict.fromkeys([*own, *self._goals_of_runs.get(target, [])]))
 
     def ancestors(self, products: Iterable[str]) -> set[str]:
         """The products, and all that they are made from or with."""

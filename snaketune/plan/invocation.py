@@ -11,19 +11,20 @@ import yaml
 
 from snaketune.cluster.launch import keep_slurm_conf, refuse_nodes_without_slurm
 from snaketune.cluster.resources import slurm_resources
-from snaketune.cluster.takeover import await_living_jobs
 from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
-from snaketune.config.loading import load_config
+from snaketune.config.work_folder import work_folder_runs
 from snaketune.errors import UserError
 from snaketune.files import hash_json, write_text
 from snaketune.plan.commands import Call, shell_command
+from snaketune.plan.evaluation_steps import check_checkpoints_were_kept
 from snaketune.plan.graph import Graph
-from snaketune.plan.pipeline import build_pipeline
 from snaketune.plan.results import Results
 from snaketune.plan.schedule import Request, schedule
+from snaketune.plan.sweep import build_runs
 from snaketune.plan.train_steps import read_pins
-from snaketune.store.plan import Plan
+from snaketune.store.claims import claim
+from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
 from snaketune.store.survey import Survey
 
@@ -41,16 +42,14 @@ class Invocation:
         self._folder = _RUNS / plan.run
         self._plan_file = (self._folder / "plan.json").absolute()
         self._is_up_to_date = False
+        self._steps_of_runs: dict[int, list[str]] = {}
 
     @classmethod
     def begin(cls, root: Path, given: Mapping[str, Any], files: Sequence[Path]) -> Self:
         """In the main process: check the config, lock its sources and compute the keys."""
         log_to_stderr()
-        sites = (folder / "slurm/site.yaml" for folder in (Path(), root))
         with _stopping_on_mistakes():
-            site = next(filter(Path.exists, sites), None)
-            config = load_config(given, files, root / "config/demo.yaml", site)
-            pipeline = build_pipeline(config, root / "envs")
+            pipeline = build_runs(work_folder_runs(given, files), root / "envs")
         invocation = cls(root, pipeline.plan, pipeline.graph)
         os.environ[_PLAN_VARIABLE] = str(invocation._plan_file)
         keep_slurm_conf()
@@ -70,17 +69,27 @@ class Invocation:
             return
         with _stopping_on_mistakes():
             if not dry_run:
-                await_living_jobs(self._plan, on_slurm)
+                claim(self._plan, graph.goals("all"))
             survey = Survey(self._plan)
             schedule(graph, self._plan, request, survey)
             self._explain_repairs()
-            results = Results(self._plan, survey)
-            results.check_replaceable()
-            self._is_up_to_date = not self._plan.waits and results.is_current()
+            check_checkpoints_were_kept(self._plan)
+            folders = [Results(self._plan, survey, shown) for shown in self._plan.folders]
+            for results in folders:
+                results.check_replaceable()
+            self._is_up_to_date = not self._plan.waits and all(map(Results.is_current, folders))
+            for number, run in enumerate(self._plan.runs):
+                if (steps := self._running(graph, run)) or not folders[number].is_current():
+                    self._steps_of_runs[number] = steps
             if not (dry_run or self._is_up_to_date):
-                if "train" in self._plan.waits and not on_slurm:
+                kinds = {self._plan.step(name).kind for name in self._plan.waits}
+                if "train" in kinds and not on_slurm:
                     refuse_nodes_without_slurm(self._cluster.nodes)
                 self._plan.write(self._plan_file)
+
+    def _running(self, graph: Graph, run: Folder) -> list[str]:
+        names = (graph.steps[product].name for product in graph.ancestors(run.products))
+        return sorted(name for name in names if name in self._plan.waits)
 
     def _explain_repairs(self) -> None:
         for step in map(self._plan.step, self._plan.waits):
@@ -88,8 +97,19 @@ class Invocation:
                 log.warning("%s will run again: %s was changed or lost.", step.name, damaged[0])
 
     @property
+    def name(self) -> str:
+        return str(self._plan.config["name"])
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self._plan.runs)
+
+    @property
     def linked_marker(self) -> str:
         return str(self._folder / "linked")
+
+    def run_marker(self, run: int | str = "{run}") -> str:
+        return str(self._folder / "runs" / str(run))
 
     def results_marker(self) -> str:
         # Snakemake always runs a rule with no input, so a finished run names a file that exists.
@@ -106,7 +126,11 @@ class Invocation:
 
     def last_markers(self) -> list[str]:
         awaited = {name for names in self._plan.waits.values() for name in names}
-        return self._markers([name for name in self._plan.waits if name not in awaited])
+        runs = list(map(self.run_marker, self._steps_of_runs))
+        return self._markers([name for name in self._plan.waits if name not in awaited]) + runs
+
+    def markers_of_run(self, run: int) -> list[str]:
+        return self._markers(self._steps_of_runs[run])
 
     def _markers(self, names: list[str]) -> list[str]:
         steps = map(self._plan.step, names)

@@ -2,18 +2,19 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.errors import UserError
 from snaketune.plan.data_steps import add_overlap, add_prepare, add_problems
-from snaketune.plan.evaluation_steps import add_evaluation, add_report
+from snaketune.plan.evaluation_steps import add_evaluation
 from snaketune.plan.graph import Graph
 from snaketune.plan.image_steps import add_images
 from snaketune.plan.layout import check_layout
 from snaketune.plan.preflight_steps import add_preflight
+from snaketune.plan.report_steps import add_cards, add_report
 from snaketune.plan.sources import Model, Sources
 from snaketune.plan.train_steps import add_train, resolve_lora
 from snaketune.plan.weight_steps import add_cast, add_merges
@@ -25,6 +26,8 @@ from snaketune.store.step import Made
 class Pipeline:
     graph: Graph
     plan: Plan
+    runs: dict[str, "Pipeline"] = field(default_factory=dict)
+    """In a sweep, each run as it would be on its own, by label."""
 
 
 def build_pipeline(config: Config, envs: Path) -> Pipeline:
@@ -46,15 +49,17 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
     overlap = add_overlap(graph, config, sources)
     run = {"prepare": prepare, "overlap": overlap, "train": train, "merge": merge}
     compare = add_evaluation(graph, config, base, problems, run)
-    resolved = _resolved(config, model, sources)
-    add_report(graph, config, compare, _what_changes_results(resolved, config))
     add_preflight(graph, config, train)
     add_images(graph, config, store, envs.parent)
+    resolved = _resolved(config, model, sources)
+    add_report(graph, resolved, compare)
+    add_cards(graph, resolved, compare)
 
     if not model.is_fp8:
         _pass_through_cast(graph, model)
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-    return Pipeline(graph, Plan(run_id, store, resolved, graph.steps, graph.links))
+    plan = Plan(run_id, store, resolved, graph.steps, graph.links, graph.with_cards)
+    return Pipeline(graph, plan)
 
 
 def _pass_through_cast(graph: Graph, model: Model) -> None:
@@ -83,10 +88,3 @@ def _resolved(config: Config, model: Model, sources: Sources) -> dict[str, Any]:
     if model.commit:
         resolved["model"]["revision"] = model.commit
     return resolved | {section: pin_data(resolved[section]) for section in ("data", "eval")}
-
-
-def _what_changes_results(resolved: dict[str, Any], config: Config) -> dict[str, Any]:
-    options = config.train.options()
-    train = {key: value for key, value in resolved["train"].items() if key not in options}
-    kept = {key: value for key, value in resolved.items() if key not in ("store", "cluster")}
-    return kept | {"train": train}

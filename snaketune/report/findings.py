@@ -8,6 +8,7 @@ from snaketune.files import read_json
 
 _FORMAT = 1
 _SHARE_WORTH_A_WARNING = 0.05
+_MOST_NAMED = 4
 
 
 def read_metrics(path: Path) -> dict[str, Any]:
@@ -30,7 +31,12 @@ def p_text(p_value: float) -> str:
 
 
 def summary(metrics: dict[str, Any]) -> str:
-    lines = [f"{name}: {scores_line(s)}. {verdict(s)}" for name, s in metrics["sets"].items()]
+    lines = []
+    for name, scores in metrics["sets"].items():
+        lines.append(f"{name}: {scores_line(scores)}. {verdict(scores)}")
+        for checkpoint in metrics.get("checkpoints", []):
+            accuracy = percent(checkpoint["sets"][name]["accuracy"])
+            lines.append(f"  step {checkpoint['step']:,}: {accuracy}")
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings(metrics))])
 
 
@@ -54,6 +60,44 @@ def verdict(scores: dict[str, Any]) -> str:
         direction = "higher" if scores["verdict"] == "better" else "lower"
         return f"The tuned model scores {direction}, but cut-offs could explain it."
     return f"The tuned model is {scores['verdict']}."
+
+
+def sweep_verdict(sweep: dict[str, Any], set_name: str) -> tuple[bool, str, str]:
+    """Whether one run is better than all others, a headline, and the reasons."""
+    scores = sweep["sets"][set_name]
+    leader, *others = scores["ranking"]
+    tests = [pair for pair in scores["pairs"] if pair["ahead"] == leader]
+    close = [test["behind"] for test in tests if test["verdict"] == "noise"]
+    cut_off = [test["behind"] for test in tests if test["cut_offs_could_explain"]]
+    beaten = [label for label in others if label not in close + cut_off]
+    own = sweep["runs"][leader]["metrics"]["sets"][set_name]
+    reasons = [f"{leader}: {scores_line(own)}. {verdict(own)}"]
+    if not others:
+        return False, "There is one run.", reasons[0]
+    if beaten == others:
+        return True, f"{leader} is better than every other run.", reasons[0]
+    if close == others:
+        return False, "The differences from the highest run may all be noise.", reasons[0]
+    for labels, sentence in (
+        (beaten, "It is better than {}."),
+        (close, "Its lead over {} may be noise."),
+        (cut_off, "Cut-offs could explain its lead over {}."),
+    ):
+        if labels:
+            named = ", ".join(labels) if len(labels) <= _MOST_NAMED else f"{len(labels)} runs"
+            reasons.append(sentence.format(named))
+    return False, f"{leader} scores highest, but not clearly above all.", " ".join(reasons)
+
+
+def sweep_summary(sweep: dict[str, Any]) -> str:
+    lines = []
+    for name, scores in sweep["sets"].items():
+        lines.append(f"{name}: {sweep_verdict(sweep, name)[1]}")
+        for label in scores["ranking"]:
+            lines.append(f"  {label}: {scores_line(sweep['runs'][label]['metrics']['sets'][name])}")
+    for label, run in sweep["runs"].items():
+        lines += [f"Warning: {label}: {warning}" for warning in warnings(run["metrics"])]
+    return "\n".join(lines)
 
 
 def warnings(metrics: dict[str, Any]) -> list[str]:

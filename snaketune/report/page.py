@@ -1,42 +1,102 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""A run's report.html."""
 
+import json
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-import jinja2
 import yaml
 
+from snaketune.config.data import DataConfig
+from snaketune.files import read_json
+from snaketune.job import Job
 from snaketune.report import findings
-from snaketune.report.chart import loss_chart
+from snaketune.report.chart import Chart, chart, column
+from snaketune.report.costs import Cost, stage_costs
+from snaketune.report.problems import MOST_SAMPLES, Packed, pack_problems
+from snaketune.report.templating import render
+from snaketune.store.inputs import product_behind, product_named
+
+_SMALL_PLOTS = {
+    "lr": "Learning rate",
+    "tokens_per_second": "Tokens per second",
+    "grad_norm": "Gradient norm",
+}
 
 
-def render_page(metrics: dict[str, Any], run: Mapping[str, Any]) -> str:
-    """`run` has the run's `name`, and maybe `model` and `config`."""
-    config = run.get("config")
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
+@dataclass(frozen=True)
+class Run:
+    """All that a page shows. A metrics.json alone fills the first two."""
+
+    name: str
+    metrics: dict[str, Any]
+    config: dict[str, Any] | None = None
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of training's metrics.jsonl."""
+    preflight: dict[str, Any] | None = None
+    costs: tuple[dict[str, Cost], Cost] | None = None
+    problems: Packed | None = None
+    products: dict[str, str] = field(default_factory=dict)
+    """By step name."""
+    training_manifest: dict[str, Any] | None = None
+
+
+def read_run(job: Job) -> Run:
+    metrics = findings.read_metrics(job.inputs["compare"] / "metrics.json")
+    training, products = job.inputs["train"], job.options["products"]
+    rows = (training / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    preflight = training / "preflight.json"
+    return Run(
+        job.settings["name"],
+        metrics,
+        job.options["config"],
+        [json.loads(row) for row in rows],
+        read_json(preflight) if preflight.exists() else None,
+        stage_costs(
+            {name: product_named(job, product) for name, product in products.items()},
+            found_a_gpu=metrics["training"]["device"] != "cpu",
+        ),
+        pack_problems(job.inputs, list(metrics["sets"])),
+        products,
+        product_behind(job, "train").manifest(),
     )
-    environment.filters.update(
-        percent=findings.percent,
-        points=findings.points,
-        p_text=findings.p_text,
-        verdict=findings.verdict,
-        scores_line=findings.scores_line,
-        number="{:,}".format,
-        loss=lambda value: "not measured" if value is None else f"{value:.3f}",
-        words=lambda name: name.replace("_", " "),
+
+
+def render_page(run: Run) -> str:
+    rows = run.steps or run.metrics["loss_curve"]
+    warnings = findings.warnings(run.metrics)
+    warnings += [f"Preflight: {warning}" for warning in (run.preflight or {}).get("warnings", [])]
+    losses = {"training": column(rows, "loss"), "validation": column(rows, "validation_loss")}
+    return render(
+        "run.html",
+        script="problems.js" if run.problems else None,
+        **vars(run),
+        config_text=yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
+        data_sources=_data_sources(run.config),
+        warnings=warnings,
+        loss_chart=chart(losses, height=240),
+        small_charts=_small_charts(rows),
+        tokens_per_second=_throughput(run.metrics["training"] or {}, rows),
+        validation_losses=dict(losses["validation"]),
+        most_samples=MOST_SAMPLES,
     )
-    return environment.get_template("report.html").render(
-        name=run["name"],
-        model=run.get("model"),
-        config=config and yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
-        metrics=metrics,
-        warnings=findings.warnings(metrics),
-        chart=loss_chart(metrics["loss_curve"]),
-    )
+
+
+def _data_sources(config: dict[str, Any] | None) -> dict[str, str]:
+    """What the user called each source that the data's summary lists."""
+    sources = DataConfig.model_validate(config["data"]).sources() if config else {}
+    return {name: source.source for name, source in sources.items()}
+
+
+def _small_charts(rows: list[dict[str, Any]]) -> dict[str, Chart | None]:
+    return {
+        title: chart({title: column(rows, key)}, 310, 160) for key, title in _SMALL_PLOTS.items()
+    }
+
+
+def _throughput(summary: Mapping[str, Any], rows: list[dict[str, Any]]) -> float | None:
+    """The summary's figure. One that an earlier release wrote has none."""
+    timed = [row for row in rows if row.get("tokens_per_second")]
+    seconds = sum(row["tokens"] / row["tokens_per_second"] for row in timed)
+    overall = sum(row["tokens"] for row in timed) / seconds if seconds else None
+    return summary.get("tokens_per_second") or overall

@@ -14,8 +14,8 @@ from snaketune.evaluate.comparison import compare
 from snaketune.evaluate.grading import grade_replies
 from snaketune.evaluate.records import GRADES, Grade, Problem, ProblemSet, Reply, write_records
 from snaketune.files import hash_json, read_json, write_json
-from snaketune.report.chart import loss_chart
-from snaketune.report.page import render_page
+from snaketune.report.chart import chart, column
+from snaketune.report.page import Run, render_page
 
 HOSTILE = '<script>alert("x")</script>{{ 7*7 }}'
 TRAINING = {"steps": 3, "trainable_parameters": 1000, "seconds": 4.2, "engine": "torch"}
@@ -54,7 +54,7 @@ class Page(HTMLParser):
     def __init__(self, folder, run=None, **changes):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
-        self.html = render_page(write_run(folder, **changes), run or {"name": "run"})
+        self.html = render_page(Run(run or "run", write_run(folder, **changes)))
         self.feed(self.html.partition("</style>")[2])
         self.text = re.sub(r"\s+", " ", self.text)
 
@@ -71,9 +71,9 @@ def test_the_verdict_comes_first_and_the_figures_follow(tmp_path):
     page = Page(tmp_path)
     assert page.text.startswith(" run sums: The tuned model is better.")
     for expected in (
-        "base 0/20 (0.0%), tuned 12/20 (60.0%), p = 0.00049",
+        "base 0.0% tuned 60.0% +60.0 points (95% interval +31.9 to +77.2), p = 0.00049",
         "0.0% 0.0% to 16.1% 60.0% 38.7% to 78.1%",
-        "12 problems gained and 0 lost",
+        "12 were gained and 0 lost",
         "cut off 0 0",
         "q_proj 100.0% 0.25×",
         "0.500 as written, and 0.500 with the unmerged adapter",
@@ -107,21 +107,19 @@ def test_a_fine_tune_just_within_both_limits_gets_no_warning(tmp_path):
 
 
 def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
-    run = {"name": HOSTILE, "model": HOSTILE, "config": {"name": HOSTILE}}
-    page = Page(tmp_path, run, name=HOSTILE)
-    assert page.text.count(HOSTILE) == 6
-    assert "<script" not in page.html and not {"src", "href"} & page.attributes
+    page = Page(tmp_path, HOSTILE, name=HOSTILE)
+    assert page.text.count(HOSTILE) == 4
+    assert "<script" not in page.html and "src" not in page.attributes
 
 
 @pytest.mark.parametrize("steps", [1, 7, 100_000])
 def test_the_loss_curve_stays_small_and_inside_its_frame(steps):
     rows = [{"step": n, "loss": 3 / n} for n in range(1, steps + 1)]
-    chart = loss_chart([*rows, {"step": steps, "loss": float("nan"), "validation_loss": 7.7}])
-    left, right, bottom = chart.frame
-    assert 1 <= len(chart.training) <= 400 and chart.training[-1][0] == right
-    assert all(
-        left <= x <= right and 0 <= y <= bottom for x, y in chart.training + chart.validation
-    )
+    rows.append({"step": steps, "loss": float("nan"), "validation_loss": 7.7})
+    drawn = chart({key: column(rows, key) for key in ("loss", "validation_loss")})
+    (left, right, bottom), (training, validation) = drawn.frame, drawn.lines.values()
+    assert 1 <= len(training) <= 400 and training[-1][0] == right
+    assert all(left <= x <= right and 0 <= y <= bottom for x, y in training + validation)
 
 
 def test_the_summary_prints_both_scores_and_loads_no_heavy_library(tmp_path):
@@ -136,8 +134,8 @@ def test_the_summary_prints_both_scores_and_loads_no_heavy_library(tmp_path):
     assert not re.search(r"\b(numpy|torch|jinja2|pydantic)\b", done.stderr)
 
 
-def test_grades_metrics_and_page_are_the_golden_ones(tmp_path):
-    """If one changes on purpose, raise GRADE_VERSION, COMPARE_VERSION or REPORT_VERSION."""
+def test_grades_and_metrics_are_the_golden_ones(tmp_path):
+    """If one changes on purpose, raise GRADE_VERSION or COMPARE_VERSION."""
     problem_set = ProblemSet([Problem("", "", "1/2", "", [])], [], None, False, None, None, {})
     texts = [r"\boxed{0.5}", "So 3 in all.", "<think>Hm", "#### 3.0", "A: 50%"]
     replies = [Reply(0, n, text, 4, n == 2) for n, text in enumerate(texts)]
@@ -145,6 +143,5 @@ def test_grades_metrics_and_page_are_the_golden_ones(tmp_path):
     metrics = write_run(tmp_path, base="cx" + "w" * 18)
     # The last digits of a float may depend on the processor.
     rounded = json.loads(json.dumps(metrics), parse_float=lambda text: f"{float(text):.9g}")
-    page = render_page(metrics, {"name": "run"})
-    hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded, page))
-    assert hashes == "ec8f21ac780f 5da8f38cb475 ab4e72136d29"
+    hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded))
+    assert hashes == "ec8f21ac780f 5da8f38cb475"

@@ -17,7 +17,7 @@ NEW_KINDS = {
     "merge": {"merge"},
     "export": {"merge"},
     "evaluate": {"generate", "grade", "validate", "compare"},
-    "report": {"report"},
+    "report": {"report", "card"},
 }
 
 

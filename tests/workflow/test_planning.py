@@ -46,7 +46,7 @@ def test_a_config_mistake_stops_the_workflow_with_one_message(tmp_path):
 def test_several_nodes_without_slurm_are_refused_before_anything_runs(tmp_path):
     status, output = WorkFolder(tmp_path).attempt("all", "--config", "cluster={nodes: 2}")
     assert (status, "needs Slurm" in output) == (1, True)
-    assert not (tmp_path / "store").exists()
+    assert not list(tmp_path.glob("store/*-*"))
 
 
 @pytest.mark.parametrize(

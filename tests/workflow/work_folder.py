@@ -8,7 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TINY = ROOT / "config/tiny-deepseek.yaml"
-AFTER_MERGE = {"generate": 1, "grade": 1, "validate": 1, "compare": 1, "report_page": 1}
+AFTER_MERGE = {"generate": 1, "grade": 1, "validate": 1, "compare": 1}
+AFTER_MERGE |= {"report_page": 1, "card_folders": 1}
 AFTER_TRAIN = AFTER_MERGE | {"merge_shards": 1}
 
 
@@ -54,5 +55,8 @@ class WorkFolder:
         return self.path / "results" / name
 
     def training_summary(self, name="tiny-deepseek"):
+        """Of a run that reached `train`. Once there are cards, the adapter lies apart from it."""
+        if (metrics := self.results(name) / "metrics.json").exists():
+            return json.loads(metrics.read_text())["training"]
         output = (self.results(name) / "adapter").resolve().parent
         return json.loads((output / "summary.json").read_text())

@@ -1,0 +1,69 @@
+"""A sweep's runs against each other, as sweep.json."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snaketune.evaluate.comparison import compare_sets, paired
+from snaketune.evaluate.records import GRADES, Grade, ProblemSet, read_records
+from snaketune.files import read_json
+
+FORMAT = 1
+
+
+def compare_runs(runs: list[dict[str, Any]], inputs: Mapping[str, Path]) -> dict[str, Any]:
+    """For the run at index N, `inputs` has `N/compare`, `N/tuned/SET` and `N/problems/SET`."""
+    labels = [run["label"] for run in runs]
+    metrics = [read_json(inputs[f"{n}/compare"] / "metrics.json") for n in range(len(runs))]
+    grades = {name: _common_grades(inputs, name, len(runs)) for name in metrics[0]["sets"]}
+    rankings = {name: _highest_first(each) for name, each in grades.items()}
+    # The leader is picked after the fact, so every pair counts as a test, not only its own.
+    tests = compare_sets(
+        {
+            (name, ahead, behind): (grades[name][behind], grades[name][ahead])
+            for name, ranking in rankings.items()
+            for ahead, behind in itertools.combinations(ranking, 2)
+        }
+    )
+    sets: dict[str, dict[str, Any]] = {
+        name: {
+            "problems": len({grade.problem for grade in grades[name][0]}),
+            "ranking": [labels[run] for run in ranking],
+            "pairs": [],
+        }
+        for name, ranking in rankings.items()
+    }
+    for (name, ahead, behind), test in tests.items():
+        pair = {"ahead": labels[ahead], "behind": labels[behind]}
+        sets[name]["pairs"].append(pair | paired(test))
+    return {
+        "format": FORMAT,
+        "sets": sets,
+        "runs": {
+            run["label"]: {"name": run["name"], "settings": run["settings"], "metrics": own}
+            for run, own in zip(runs, metrics, strict=True)
+        },
+    }
+
+
+def _common_grades(inputs: Mapping[str, Path], name: str, runs: int) -> list[list[Grade]]:
+    """Of the problems that every run has. One model's chat template can refuse a row."""
+    sets = (ProblemSet.read(inputs[f"{run}/problems/{name}"]) for run in range(runs))
+    rows = [[(problem.place, problem.gold) for problem in each.problems] for each in sets]
+    common = set(rows[0]).intersection(*rows)
+    grades = []
+    for run, own in enumerate(rows):
+        kept = (index for index, row in enumerate(own) if row in common)
+        numbers = {index: number for number, index in enumerate(kept)}
+        read = read_records(inputs[f"{run}/tuned/{name}"] / GRADES, Grade)
+        grades.append(
+            [replace(g, problem=numbers[g.problem]) for g in read if g.problem in numbers]
+        )
+    return grades
+
+
+def _highest_first(grades: list[list[Grade]]) -> list[int]:
+    correct = [sum(grade.outcome == "correct" for grade in run) for run in grades]
+    return sorted(range(len(grades)), key=lambda run: -correct[run])

@@ -1,0 +1,89 @@
+"""A config's runs as one pipeline, in which each common product is built once."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snaketune.config.differences import common_and_own, flat
+from snaketune.config.runs import Runs
+from snaketune.errors import UserError
+from snaketune.plan.graph import Graph
+from snaketune.plan.pipeline import Pipeline, build_pipeline
+from snaketune.store.plan import Plan
+from snaketune.store.step import Input, Step
+
+SWEEP_VERSION = 1
+
+
+def build_runs(runs: Runs, envs: Path) -> Pipeline:
+    if not runs.is_sweep:
+        return build_pipeline(runs.configs[""], envs)
+    pipelines = {}
+    for label, config in runs.configs.items():
+        try:
+            pipelines[label] = build_pipeline(config, envs)
+        except UserError as error:
+            raise UserError(f"In the run {label}: {error}") from None
+    _refuse_twins(runs, pipelines)
+
+    graph = _united(pipelines)
+    plans = [pipeline.plan for pipeline in pipelines.values()]
+    common, own = common_and_own([plan.config | {"name": runs.name} for plan in plans])
+    variants = dict(zip(pipelines, own, strict=True))
+    _add_comparison(graph, runs.name, pipelines, variants)
+    config = common | {"sweep": {"variants": variants}}
+    folders = [folder for plan in plans for folder in plan.folders]
+    plan = Plan(plans[0].run, plans[0].store, config, graph.steps, graph.links, runs=folders)
+    return Pipeline(graph, plan, pipelines)
+
+
+def _refuse_twins(runs: Runs, pipelines: dict[str, Pipeline]) -> None:
+    """Two runs that would show the same replies under two names."""
+    for pair in itertools.combinations(pipelines, 2):
+        first, second = (pipelines[label].plan.step("compare") for label in pair)
+        if first.product == second.product:
+            raise UserError(
+                f"The runs {pair[0]} and {pair[1]} differ in nothing that changes a result, so "
+                "they are one run. Layout and logging change only the speed. Leave one out."
+            )
+        servers = {runs.configs[label].eval.server.tuned for label in pair}
+        if len(servers) == 1 and any(servers) and first.inputs["merge"] != second.inputs["merge"]:
+            raise UserError(
+                f"The runs {pair[0]} and {pair[1]} would both be scored by the one model at "
+                "eval.server.tuned. Give each variant its own, or let snaketune start the servers."
+            )
+
+
+def _united(pipelines: dict[str, Pipeline]) -> Graph:
+    """A step that not every run has is named after the first run that has it."""
+    united, graphs = Graph(), {label: pipeline.graph for label, pipeline in pipelines.items()}
+    for label, graph in graphs.items():
+        for product, step in graph.steps.items():
+            if product not in united.steps:
+                is_common = all(product in other.steps for other in graphs.values())
+                name = united.name(*step.name.split("."), *([] if is_common else [label]))
+                united.steps[product] = replace(step, name=name)
+        united.take_targets(graph)
+    return united
+
+
+def _add_comparison(
+    graph: Graph, name: str, pipelines: dict[str, Pipeline], variants: dict[str, dict[str, Any]]
+) -> None:
+    inputs: dict[str, Input] = {}
+    runs = []
+    for number, (label, pipeline) in enumerate(pipelines.items()):
+        compare = pipeline.plan.step("compare")
+        inputs[f"{number}/compare"] = compare.output()
+        inputs |= {
+            f"{number}/{role}": source
+            for role, source in compare.inputs.items()
+            if role.startswith(("tuned/", "problems/"))
+        }
+        settings = dict(flat(variants[label]))
+        runs.append({"label": label, "name": pipeline.plan.config["name"], "settings": settings})
+    step = Step("sweep", "sweep", SWEEP_VERSION, {"name": name, "runs": runs}, inputs)
+    graph.add("report", step)
+    for file in ("report.html", "sweep.json"):
+        graph.link(file, step, file)

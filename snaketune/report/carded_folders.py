@@ -1,0 +1,61 @@
+"""The card step: the adapter and the merged model again, each with a README.md.
+
+Scores exist only after both are sealed, so a card cannot go into their own products. The files
+here are hard links, which take no space and which `cp`, `tar` and an upload see as plain files.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from snaketune.files import write_text
+from snaketune.job import Job
+from snaketune.report.cards import model_card
+from snaketune.report.findings import read_metrics
+from snaketune.store.inputs import product_behind
+
+log = logging.getLogger(__name__)
+
+FOLDERS = ("adapter", "merged")
+CARD = "README.md"
+
+
+def write_folders(job: Job) -> None:
+    metrics = read_metrics(job.inputs["compare"] / "metrics.json")
+    are_hard = [_link(source, job.output / name) for name, source, _ in _sealed_files(job)]
+    if not all(are_hard):
+        log.warning(
+            "The store's file system made no hard links, so adapter/ and merged/ hold symbolic "
+            "ones. Copy them with `cp -rL`."
+        )
+    for folder in FOLDERS:
+        write_text(job.output / folder / CARD, model_card(folder, job.options["config"], metrics))
+
+
+def known_hashes(job: Job) -> dict[str, str]:
+    """So that sealing does not read the whole model again."""
+    return {name: digest for name, _, digest in _sealed_files(job)}
+
+
+def _sealed_files(job: Job) -> Iterator[tuple[str, Path, str]]:
+    """Each file's name here, its place in its own product, and its hash."""
+    for folder in FOLDERS:
+        product, root = product_behind(job, folder), job.inputs[folder]
+        for name, entry in (product.manifest() or {})["files"].items():
+            source = product.output / name
+            if source.is_relative_to(root) and source != root / CARD:
+                yield str(folder / source.relative_to(root)), source, entry["hash"]
+
+
+def _link(source: Path, link: Path) -> bool:
+    """False if only a symbolic link could be made."""
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    try:
+        link.hardlink_to(source)
+    except OSError:
+        # Some file systems have none across folders, and Linux makes none to another user's file.
+        link.symlink_to(os.path.relpath(source, link.parent))
+        return False
+    return True

@@ -1,0 +1,155 @@
+"""README.md for the adapter and for the merged model, with the Hub's front matter."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from snaketune.config.differences import flat
+from snaketune.report import findings
+from snaketune.report.templating import setting
+
+_TRAINING_KEYS = (
+    *("engine", "lr", "final_lr_fraction", "warmup_steps", "betas", "weight_decay"),
+    *("max_grad_norm", "epochs", "max_steps", "max_length", "samples_per_step"),
+)
+_LOADING = {
+    "adapter": 'from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained("FOLDER_OR_HUB_ID")',  # noqa: E501
+    "merged": 'from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained("FOLDER_OR_HUB_ID")',  # noqa: E501
+}
+
+
+def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> str:
+    """`kind` is `adapter` or `merged`. `config` is the resolved one."""
+    base, merge = _source(config["model"]), config["merge"]
+    what = f"A LoRA adapter for {base}. The scores are of the model with the adapter merged in."
+    if kind == "merged":
+        what = f"{base} with a LoRA fine-tune merged in, written as {merge['dtype']}."
+    sections = [
+        f"---\n{_front_matter(kind, config, metrics).to_yaml()}\n---",
+        f"# {_text(config['name'])}",
+        f"{what} It was made with snaketune. The base model's and the data's licences apply.",
+        f"```python\n{_LOADING[kind]}\n```",
+        "## Scores",
+        _scores(config, metrics),
+        *(f"**Warning.** {_text(warning)}" for warning in findings.warnings(metrics)),
+        "## Training",
+        _training(config, metrics),
+        "## Settings",
+        _table(
+            ["key", "value"], [[key, _text(setting(value))] for key, value in _settings(config)]
+        ),
+    ]
+    return ("\n\n".join(sections) + "\n").encode(errors="replace").decode()
+
+
+def _front_matter(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> ModelCardData:
+    """The Hub refuses a base model or a data set that is no Hub id, so local ones stay out."""
+    results = [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type=_hub_id(source) or "custom",
+            dataset_name=name,
+            dataset_config=source.get("config"),
+            dataset_split=source.get("split", "test") if _hub_id(source) else None,
+            dataset_revision=source.get("revision"),
+            metric_type="accuracy",
+            metric_name=f"Accuracy on {metrics['sets'][name]['problems']} problems",
+            metric_value=round(metrics["sets"][name]["tuned"]["accuracy"], 4),
+        )
+        for name, source in config["eval"]["sets"].items()
+    ]
+    base, relation = _hub_id(config["model"]), "adapter" if kind == "adapter" else "finetune"
+    return ModelCardData(
+        base_model=base,
+        base_model_relation=base and relation,
+        datasets=list(dict.fromkeys(filter(None, map(_hub_id, _training_sources(config))))) or None,
+        library_name="peft" if kind == "adapter" else "transformers",
+        pipeline_tag="text-generation",
+        tags=["lora", "sft", "snaketune"],
+        model_name=config["name"],
+        eval_results=results,
+    )
+
+
+def _scores(config: dict[str, Any], metrics: dict[str, Any]) -> str:
+    rows = []
+    for name, scores in metrics["sets"].items():
+        low, high = map(findings.points, scores["difference_interval"])
+        rows.append(
+            [
+                f"{_text(name)}: {_source(config['eval']['sets'][name])}",
+                f"{scores['problems']:,}",
+                *(findings.percent(scores[model]["accuracy"]) for model in ("base", "tuned")),
+                f"{findings.points(scores['difference'])} ({low} to {high})",
+                f"{findings.verdict(scores)} {_text(findings.p_text(scores['p_adjusted']))}",
+            ]
+        )
+    header = ["set", "problems", "base", "tuned", "points (95% interval)", "paired test"]
+    return _table(header, rows) + "\n\nPrompts are zero-shot, and math-verify grades the answers."
+
+
+def _training(config: dict[str, Any], metrics: dict[str, Any]) -> str:
+    data, training = metrics["data"]["train"], metrics["training"]
+    sentences = [
+        f"The data is {', '.join(map(_source, _training_sources(config)))}: "
+        f"{data['samples']:,} samples of {data['tokens']:,} tokens in all.",
+        f"{training['trainable_parameters']:,} parameters were trained for "
+        f"{training['steps']:,} steps.",
+    ]
+    if training["validation_loss_end"] is not None:
+        sentences.append(
+            f"The validation loss went from {training['validation_loss_start']:.3f} to "
+            f"{training['validation_loss_end']:.3f}."
+        )
+    kept = findings.percent(metrics["merge"]["total"]["kept"])
+    return " ".join([*sentences, f"The merge kept {kept} of the update."])
+
+
+def _settings(config: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Without paths and addresses, since a card is made to be published."""
+
+    def only(section: str, *keys: str) -> dict[str, Any]:
+        return {key: config[section][key] for key in keys if key in config[section]}
+
+    lora = dict(config["lora"])
+    if "start_from" in lora:
+        lora["start_from"] = "/".join(PurePath(lora["start_from"]).parts[-2:])
+    shown = {
+        "seed": config["seed"],
+        "precision": config["precision"],
+        "data": only("data", "system", "template_variables", "too_long", "duplicates", "overlap"),
+        "lora": lora,
+        "train": only("train", *_TRAINING_KEYS),
+        "merge": config["merge"],
+        "eval": only("eval", "instruction", "max_new_tokens", "samples", "temperature", "top_p"),
+    }
+    return [(_text(key), value) for key, value in flat(shown)]
+
+
+def _training_sources(config: dict[str, Any]) -> list[dict[str, Any]]:
+    sources = config["data"]["train"]
+    return sources if isinstance(sources, list) else [sources]
+
+
+def _hub_id(source: dict[str, Any]) -> str | None:
+    """In a resolved config, the Hub's sources are the ones with a revision."""
+    return source["source"] if source.get("revision") else None
+
+
+def _source(source: dict[str, Any]) -> str:
+    if hub_id := _hub_id(source):
+        return f"{_text(hub_id)} (revision {_text(source['revision'][:12])})"
+    return _text(PurePath(source["source"]).name or source["source"])
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _text(typed: str) -> str:
+    """One line in which nothing is Markdown, HTML or maths."""
+    return re.sub(
+        r"[\\`*\[\]<>|#&~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(typed.split())
+    )

@@ -1,0 +1,43 @@
+"""A sweep's report.html: its runs side by side."""
+
+from typing import Any
+
+from snaketune.report import findings
+from snaketune.report.chart import chart, column
+from snaketune.report.templating import render
+
+# The style sheet has this many colours, and a larger table of pairs would not fit.
+MOST_DRAWN = 8
+
+
+def render_sweep(name: str, sweep: dict[str, Any], links_runs: bool = True) -> str:
+    runs = sweep["runs"]
+    highest = next(iter(sweep["sets"].values()))["ranking"][:MOST_DRAWN]
+    drawn = [label for label in runs if label in highest]
+    curves = {
+        key: chart(
+            {label: column(runs[label]["metrics"]["loss_curve"], key) for label in drawn}, 450, 230
+        )
+        for key in ("loss", "validation_loss")
+    }
+    warnings: dict[str, list[str]] = {}
+    for label, run in runs.items():
+        for warning in findings.warnings(run["metrics"]):
+            warnings.setdefault(warning, []).append(label)
+    return render(
+        "sweep.html",
+        name=name,
+        runs=runs,
+        sets=sweep["sets"],
+        pairs={
+            set_name: {(pair["ahead"], pair["behind"]): pair for pair in scores["pairs"]}
+            for set_name, scores in sweep["sets"].items()
+        },
+        verdicts={key: findings.sweep_verdict(sweep, key) for key in sweep["sets"]},
+        varied=list(dict.fromkeys(key for run in runs.values() for key in run["settings"])),
+        warnings=warnings,
+        drawn=drawn,
+        most_drawn=MOST_DRAWN,
+        curves=curves,
+        links_runs=links_runs,
+    )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.images.container import in_the_image
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +59,17 @@ def serving(
     command: Sequence[str], is_ready: Callable[[], bool], log_path: Path, timeout_seconds: float
 ) -> Iterator[None]:
     log.info("Starting %s. Its log is %s", shlex.join(command), log_path)
+    words, variables = in_the_image(command)
     quiet = subprocess.DEVNULL
     with log_path.open("ab") as output:
         try:
             server = subprocess.Popen(
-                command, stdin=quiet, stdout=output, stderr=output, start_new_session=True
+                words,
+                env=variables,
+                stdin=quiet,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         except FileNotFoundError:
             raise UserError(

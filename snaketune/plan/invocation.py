@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.work_folder import work_folder_runs
 from snaketune.errors import UserError
-from snaketune.files import hash_json, write_text
+from snaketune.files import hash_json, read_json, write_text
 from snaketune.plan.commands import Call, shell_command
 from snaketune.plan.evaluation_steps import check_checkpoints_were_kept
 from snaketune.plan.graph import Graph
@@ -48,7 +48,7 @@ class Invocation:
     def begin(cls, root: Path, given: Mapping[str, Any], files: Sequence[Path]) -> Self:
         """In the main process: check the config, lock its sources and compute the keys."""
         log_to_stderr()
-        with _stopping_on_mistakes():
+        with stopping_on_mistakes():
             pipeline = build_runs(work_folder_runs(given, files), root / "envs")
         invocation = cls(root, pipeline.plan, pipeline.graph)
         os.environ[_PLAN_VARIABLE] = str(invocation._plan_file)
@@ -59,7 +59,7 @@ class Invocation:
     def join(cls, root: Path) -> Self:
         """In a job."""
         log_to_stderr()
-        with _stopping_on_mistakes():
+        with stopping_on_mistakes():
             return cls(root, Plan.read(Path(os.environ[_PLAN_VARIABLE])), None)
 
     def schedule(self, request: Request, dry_run: bool, on_slurm: bool) -> None:
@@ -67,7 +67,7 @@ class Invocation:
         graph, self._unscheduled = self._unscheduled, None
         if graph is None:
             return
-        with _stopping_on_mistakes():
+        with stopping_on_mistakes():
             if not dry_run:
                 claim(self._plan, graph.goals("all"))
             survey = Survey(self._plan)
@@ -85,7 +85,10 @@ class Invocation:
                 kinds = {self._plan.step(name).kind for name in self._plan.waits}
                 if "train" in kinds and not on_slurm:
                     refuse_nodes_without_slurm(self._cluster.nodes)
-                self._plan.write(self._plan_file)
+                self.freeze()
+
+    def freeze(self) -> None:
+        self._plan.write(self._plan_file)
 
     def _running(self, graph: Graph, run: Folder) -> list[str]:
         names = (graph.steps[product].name for product in graph.ancestors(run.products))
@@ -95,10 +98,6 @@ class Invocation:
         for step in map(self._plan.step, self._plan.waits):
             if damaged := Product(self._plan.store, step.product).damaged_files():
                 log.warning("%s will run again: %s was changed or lost.", step.name, damaged[0])
-
-    @property
-    def name(self) -> str:
-        return str(self._plan.config["name"])
 
     @property
     def is_sweep(self) -> bool:
@@ -112,8 +111,16 @@ class Invocation:
         return str(self._folder / "runs" / str(run))
 
     def results_marker(self) -> str:
-        # Snakemake always runs a rule with no input, so a finished run names a file that exists.
-        return str(self._root / "Snakefile") if self._is_up_to_date else self.linked_marker
+        """For a finished run, the marker that finished it, so that what follows stays done too."""
+        if not self._is_up_to_date:
+            return self.linked_marker
+        name = self._plan.config["name"]
+        for marker in sorted(_RUNS.glob("*/linked"), key=os.path.getmtime, reverse=True):
+            with suppress(UserError):
+                if read_json(marker.with_name("plan.json"))["config"]["name"] == name:
+                    return str(marker)
+        # Snakemake always runs a rule with no input, so name some file that exists.
+        return str(self._root / "Snakefile")
 
     def marker(self, kind: str, step: str = "{step}", part: int | str = "{part}") -> str:
         return str(self._folder / kind / f"{step}.{part}")
@@ -163,14 +170,14 @@ class Invocation:
         if not path.exists():
             packages = ["python=3.11", "pip", {"pip": pins}]
             channels = ["conda-forge", "nodefaults"]
-            with _stopping_on_mistakes():
+            with stopping_on_mistakes():
                 write_text(path, yaml.safe_dump({"channels": channels, "dependencies": packages}))
         # Snakemake would take braces in the work folder's name for wildcards.
         return str(path).replace("{", "{{").replace("}", "}}")
 
 
 @contextmanager
-def _stopping_on_mistakes() -> Iterator[None]:
+def stopping_on_mistakes() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:

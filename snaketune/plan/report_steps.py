@@ -8,7 +8,7 @@ from snaketune.store.step import Input, Step
 
 REPORT_VERSION = 2
 CARD_VERSION = 1
-_LAYOUT = ("nodes", "gpus_per_node", "ranks_per_node")
+_LAYOUT = ("nodes", "gpus_per_node", "ranks_per_node", "device", "runtime", "network")
 
 
 def add_report(graph: Graph, resolved: dict[str, Any], compare: Step) -> None:
@@ -47,6 +47,8 @@ def add_cards(graph: Graph, resolved: dict[str, Any], compare: Step) -> None:
 def _shown(resolved: dict[str, Any]) -> dict[str, Any]:
     """Without what belongs to the site, such as accounts and set-up lines: pages get passed on."""
     cluster = {key: value for key, value in resolved["cluster"].items() if key in _LAYOUT}
+    if image := resolved["cluster"].get("image"):
+        cluster["image"] = image["source"]
     return {key: value for key, value in resolved.items() if key != "store"} | {"cluster": cluster}
 
 

@@ -31,7 +31,9 @@ def stage_costs(products: Mapping[str, Product], found_a_gpu: bool) -> tuple[dic
         for attempt in product.attempts():
             for counted in (cost, total):
                 counted.add(attempt, _gpus(attempt["layout"], found_a_gpu))
-    return stages, total
+    kinds = [stage.partition(",")[0] for stage in stages]
+    ordered = sorted(stages, key=lambda stage: kinds.index(stage.partition(",")[0]))
+    return {stage: stages[stage] for stage in ordered}, total
 
 
 def _stage(step_name: str) -> str:

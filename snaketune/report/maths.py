@@ -5,7 +5,8 @@ elements from that. What cannot be shown faithfully stays as it was typed.
 """
 
 import re
-import sys
+import unicodedata
+from collections import Counter
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -26,8 +27,9 @@ _SPAN = re.compile(
     | \\\( (?P<inline> (?:(?!\\\(|\\\))(?:\\.|[^\\])){{1,{_LONGEST}}}+) \\\)
     | (?P<environment> \\begin\{{(?P<name>(?:align|equation|gather)\*?)\}}
         (?:(?!\\(?:begin|end)\{{(?P=name)).){{1,{_LONGEST}}} \\end\{{(?P=name)\}})
-    # Prices are no formulas: in "$5 and $10", the second sign follows a space or starts a number.
-    | \$ (?P<dollars> (?!\s) (?:\\.|[^$\\\n]){{1,{_LONGEST}}}+ (?<!\s)) \$ (?!\d)
+    # Prices are no formulas: "$5 and $10", "$5+$10", "$5*2=$<<10>>".
+    | \$ (?!\s | \d[^$\n]{{0,200}}[-=+*/(]\$)
+        (?P<dollars> (?:\\.|[^$\\\n]){{1,{_LONGEST}}}+ (?<!\s)) \$ (?!\d)
     | \$ (?P<spaced> [ ] (?=[^$\n]{{0,80}}[\\^_=]) (?:\\.|[^$\\\n]){{1,{_LONGEST}}}+ (?<=[ ])) \$
     | (?P<boxed> \\boxed\{{ (?:[^{{}}] | \{{ (?:[^{{}}] | \{{[^{{}}]*\}})*+ \}})*+ \}})
     """,
@@ -94,10 +96,23 @@ def to_tree(latex: str, is_block: bool = False) -> Tree | None:
     latex = re.sub(r"\\.|%", lambda found: r"\%" if found[0] == "%" else found[0], latex)
     latex = re.sub(r"\\(begin|end)\{(aligned|align|gather|equation)\*?\}", r"\\\1{align*}", latex)
     try:
-        return _checked(convert_to_element(latex, display="block" if is_block else "inline"))
+        tree = _checked(convert_to_element(latex, display="block" if is_block else "inline"))
     except Exception:
         # The library has no common base for its errors, and a model can write anything.
         return None
+    return tree if _shows_everything(latex, _text(tree)) else None
+
+
+def _shows_everything(latex: str, shown: str) -> bool:
+    """The library passes over some commands, and can drop a table's last row."""
+    shown = unicodedata.normalize("NFKC", shown)
+    typed = re.sub(r"\\begin\{array\}\{[^}]*\}|\\(begin|end)\{[^}]*\}|\\[A-Za-z]+|\\.", "", latex)
+    letters = Counter(filter(str.isalnum, unicodedata.normalize("NFKC", typed)))
+    return letters <= Counter(shown) and not re.search(r"\\[A-Za-z]", shown)
+
+
+def _text(tree: Tree) -> str:
+    return tree[2] if isinstance(tree[2], str) else "".join(map(_text, tree[2]))
 
 
 def _is_balanced(latex: str) -> bool:
@@ -121,4 +136,4 @@ def _checked(element: Element) -> Tree:
         return [element.tag, attributes, [_checked(child) for child in element]]
     # The library writes symbols as character references.
     text = re.sub(r"&#x([0-9A-Fa-f]+);", lambda found: chr(int(found[1], 16)), element.text or "")
-    return [element.tag, attributes, sys.intern(text)]
+    return [element.tag, attributes, text]

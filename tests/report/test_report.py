@@ -6,48 +6,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from data.chat_models import made_up, turns, write_rows
+from report.made_up_run import HOSTILE, write_run
 
-from snaketune.config.data import DataConfig
-from snaketune.data.prepare import prepare
-from snaketune.evaluate.comparison import compare
 from snaketune.evaluate.grading import grade_replies
-from snaketune.evaluate.records import GRADES, Grade, Problem, ProblemSet, Reply, write_records
-from snaketune.files import hash_json, read_json, write_json
+from snaketune.evaluate.records import Problem, ProblemSet, Reply
+from snaketune.files import hash_json
 from snaketune.report.chart import chart, column
 from snaketune.report.page import Run, render_page
-
-HOSTILE = '<script>alert("x")</script>{{ 7*7 }}'
-TRAINING = {"steps": 3, "trainable_parameters": 1000, "seconds": 4.2, "engine": "torch"}
-TRAINING |= {"device": "cpu", "precision": "fp32"}
-
-
-def write_run(folder, base="w" * 20, name="sums", kept=1.0, written_loss=0.5, overlapping=0):
-    """The inputs of the compare step. In `base`, `c` is correct, `w` wrong and `x` cut off."""
-    outcomes = {"c": "correct", "w": "wrong", "x": "cut_off"}
-    inputs = {key: folder / key for key in ("prepare", "train", "merge", "held_out", "overlap")}
-    for model, letters in {"base": base, "tuned": "c" * 12 + "w" * 8}.items():
-        inputs[f"{model}/{name}"] = folder / model
-        grades = [Grade(i, 0, outcomes[letter], "1", 0, 9) for i, letter in enumerate(letters)]
-        write_records(folder / model / GRADES, grades)
-    rows = [turns("Q", f"A{number}") for number in range(30)] + [{HOSTILE: "1"}]
-    data = DataConfig(train={"source": "any", "skip_bad_rows": True})
-    paths = {"train": write_rows(folder / "rows.jsonl", rows)}
-    prepare(
-        made_up(folder / "model"), paths, data.settings() | {"max_length": 99}, folder / "prepare"
-    )
-    losses = {"validation_loss_start": 2.0, "validation_loss_end": 0.5 if written_loss else None}
-    write_json(folder / "train/summary.json", TRAINING | losses)
-    steps = [{"step": 0, "validation_loss": 2.0}] + [{"step": n, "loss": 2 / n} for n in (1, 2, 3)]
-    write_rows(folder / "train/metrics.jsonl", steps)
-    figures = {"kept": kept, "noise": 0.25}
-    stats = {"dtype": "bf16", "rounding": "nearest", "total": figures, "kinds": {"q_proj": figures}}
-    write_json(folder / "merge/merge_stats.json", stats)
-    write_json(folder / "held_out/held_out.json", {"loss": written_loss})
-    overlap = {"problems": overlapping, "rows": overlapping, "examples": []}
-    write_json(folder / "overlap/overlap.json", {name: overlap})
-    write_json(folder / "metrics.json", compare(inputs))
-    return read_json(folder / "metrics.json")
 
 
 class Page(HTMLParser):

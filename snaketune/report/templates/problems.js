@@ -99,6 +99,7 @@ async function search() {
   for (let chunk = 0; query && byId(`chunk-${chunk}`); chunk++) {
     const problems = await unpack(`chunk-${chunk}`);
     if (query !== byId("search").value) return;
+    byId("count").textContent = `Searching: ${number(found.size)} so far`;
     problems.forEach(({ question, gold, replies }, at) => {
       const texts = [question, gold, ...Object.values(replies).flat().map((reply) => reply.text)];
       if (texts.some((text) => holdsQuery(text, query))) found.add(`${chunk},${at}`);

@@ -22,4 +22,5 @@ rule train_adapter:
     params:
         command=script("train", stage="train"),
     shell:
-        "{params.command}"
+        # Training saves on SIGTERM, and the job would end at once if this shell did.
+        "trap : TERM USR1\n{params.command}"

@@ -1,12 +1,27 @@
 """Why a run of many ranks failed. One rank's error sets off all the others', so order matters."""
 
+import os
 import socket
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
+from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
+
+Kind = Literal["crash", "echo", "mistake", "shared"]
+"""An echo only waited for another rank, or lost its connection to one. The last two are the user's
+to mend, and would happen again."""
+
+
+class SharedError(UserError):
+    """What all ranks found together, so that the one which raises it is not to blame."""
+
+
+def node_name() -> str:
+    """As Slurm knows it, which is what `--exclude` needs."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 @dataclass(frozen=True)
@@ -15,12 +30,11 @@ class Failure:
     host: str
     time: float
     details: str
-    is_echo: bool
-    """The rank only waited for another, or lost its connection to one."""
+    kind: Kind
 
     @classmethod
-    def now(cls, rank: int, details: str, is_echo: bool) -> Self:
-        return cls(rank, socket.gethostname(), time.time(), details.strip(), is_echo)
+    def now(cls, rank: int, details: str, kind: Kind) -> Self:
+        return cls(rank, node_name(), time.time(), details.strip(), kind)
 
     def write(self, logs: Path) -> None:
         """Record the failure, unless the rank has already given its own account."""
@@ -33,13 +47,24 @@ def forget_failures(logs: Path) -> None:
         path.unlink()
 
 
+def may_pass(logs: Path) -> bool:
+    """Whether another try could end otherwise, as after a killed rank, a hang or a GPU's fault."""
+    return all(failure.kind in ("crash", "echo") for failure in _read(logs))
+
+
+def _read(logs: Path) -> list[Failure]:
+    return [Failure(**read_json(path)) for path in logs.glob("failure-*.json")]
+
+
 def explain(logs: Path, ranks: int, exit_status: int) -> str:
-    failures = [Failure(**read_json(path)) for path in logs.glob("failure-*.json")]
+    failures = _read(logs)
     where = f"Each rank's log is {logs}/rank-N.log."
     if not failures:
         return f"The ranks' launcher ended with status {exit_status}: see its output above. {where}"
-    first = min(failures, key=lambda failure: (failure.is_echo, failure.time))
-    if not first.is_echo:
+    first = min(failures, key=lambda failure: (failure.kind == "echo", failure.time))
+    if first.kind == "shared":
+        return f"{first.details}\n{where}"
+    if first.kind != "echo":
         return f"Rank {first.rank} on {first.host} failed first:\n{first.details}\n{where}"
     silent = sorted(set(range(ranks)) - {failure.rank for failure in failures})
     # Under NCCL the first abort ends the rest before they report, so most may be silent.

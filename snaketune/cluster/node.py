@@ -7,30 +7,45 @@ import logging
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing import api as processes
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from snaketune.cluster.failures import Failure
+from snaketune.cluster.failures import Failure, node_name
 from snaketune.cluster.processes import die_with_parent
+from snaketune.cluster.stopping import DISMISSAL, STOP_SIGNALS, Stopping, on_stop_signals
 
 
 def main() -> None:
     die_with_parent()
-    logs, *arguments = sys.argv[1:]
+    logs, arguments = Path(sys.argv[1]), sys.argv[2:]
+    if not (logs.is_dir() and os.access(logs, os.W_OK)):
+        sys.exit(
+            f"error: {node_name()} cannot write to {logs}. Put the store on a file system that all "
+            "nodes share, and see that this node has mounted it."
+        )
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     node = os.environ["SLURM_NODEID"] if "--nnodes=1" not in arguments else "0"
+    settings = torchrun.parse_args([f"--node-rank={node}", *arguments])
+    # torchrun would end a failed rank's peers with SIGTERM, which they take as a call to save.
+    processes._get_default_signal = lambda: DISMISSAL
     try:
-        torchrun.run(torchrun.parse_args([f"--node-rank={node}", *arguments]))
-    except SignalException:
-        sys.exit(1)
+        with on_stop_signals(Stopping(logs).request):
+            # Off the main thread torchrun leaves signals alone, and so gives the ranks their time.
+            running = ThreadPoolExecutor().submit(torchrun.run, settings)
+            # With a timeout, since a signal that another thread receives does not wake this one.
+            while not wait([running], timeout=0.5).done:
+                pass
+            running.result()
+    except KeyboardInterrupt:
+        os._exit(130)
     except ChildFailedError as error:
         for rank, failure in error.failures.items():
-            # SIGTERM is how torchrun itself ends the survivors.
-            if failure.exitcode != -signal.SIGTERM:
-                _record(rank, failure.exitcode, Path(logs))
+            if -failure.exitcode not in (DISMISSAL, *STOP_SIGNALS):
+                _record(rank, failure.exitcode, logs)
         sys.exit(1)
 
 
@@ -40,7 +55,7 @@ def _record(rank: int, status: int, logs: Path) -> None:
     # NCCL's watchdog aborts a waiting rank, where gloo raises in it.
     timeouts = [line for line in lines[-200:] if "collective operation timeout" in line]
     if timeouts and status == -signal.SIGABRT:
-        Failure.now(rank, timeouts[-1], is_echo=True).write(logs)
+        Failure.now(rank, timeouts[-1], "echo").write(logs)
         return
     ending = (
         f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
@@ -49,7 +64,7 @@ def _record(rank: int, status: int, logs: Path) -> None:
         ", which often means that the node ran out of memory" if status == -signal.SIGKILL else ""
     )
     details = "\n".join([f"It {ending}{hint}. Its log ends:", *lines[-10:]])
-    Failure.now(rank, details, is_echo=False).write(logs)
+    Failure.now(rank, details, "crash").write(logs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How a training job is checked and restarted. The config's `cluster` section explains the fields."""
+"""How a training job is checked and restarted. The `cluster` section explains the fields."""
 
 from dataclasses import dataclass
 

@@ -1,11 +1,9 @@
 """The keys of the `cluster` section that say how jobs are checked and restarted."""
 
-from dataclasses import fields
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from snaketune.cluster.oversight import Oversight
 from snaketune.config.section import Section
 
 
@@ -16,8 +14,9 @@ class Supervision(Section):
     """Preflight fails below this all-reduce bus bandwidth, in GB/s."""
     save_margin_seconds: PositiveInt | None = None
     """Save this long before the time limit. By default a quarter of it, and at most 300."""
-    max_restarts: NonNegativeInt = Oversight.max_restarts
+    max_restarts: NonNegativeInt = 20
     """How often one job may be requeued or submitted again in one run."""
 
     def oversight(self) -> dict[str, Any]:
-        return self.model_dump(include={field.name for field in fields(Oversight)})
+        """The fields of cluster/oversight.py."""
+        return self.model_dump(include={*Supervision.model_fields, "network"})

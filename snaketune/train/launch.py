@@ -1,19 +1,73 @@
-"""Run a training job: in this process for one rank, and under torchrun for more."""
+"""Lead a training job: start its ranks, tell them when to stop, and ask Slurm for more time."""
 
+import logging
+import signal
+import sys
+from typing import NoReturn
+
+from snaketune.cluster.allocation import Allocation
+from snaketune.cluster.failures import may_pass
 from snaketune.cluster.launch import launch_ranks
+from snaketune.cluster.progress import checkpoints
+from snaketune.cluster.stopping import Stopping, on_stop_signals
+from snaketune.errors import UserError
+from snaketune.images.container import has_image
 from snaketune.job import Job
 from snaketune.train.spec import Spec
+
+log = logging.getLogger(__name__)
+
+STOPPED = 128 + signal.SIGTERM
 
 
 def launch_training(job: Job) -> None:
     spec = Spec.from_job(job)
     spec.logs.mkdir(parents=True, exist_ok=True)
+    stopping = Stopping(spec.logs)
+    stopping.reset()
+    allocation = Allocation(spec.oversight, stopping)
+    saved_before = checkpoints(spec.state)
+
+    def stop() -> None:
+        stopping.request()
+        if not stopping.is_stepping:
+            log.info("Stopped before the first step, with nothing new to save.")
+            sys.exit(STOPPED)
+
+    with on_stop_signals(stop):
+        try:
+            with allocation.watched():
+                _run_ranks(job, spec)
+        except UserError as error:
+            if _is_in_process(spec) or not may_pass(spec.logs):
+                raise
+            if stopping.is_requested:
+                _pause(allocation, "The ranks were ended before they could save.")
+            # Without progress, the next try would most likely fail in the same place.
+            if allocation.is_renewable and checkpoints(spec.state) - saved_before:
+                _pause(allocation, f"{error}\nA checkpoint was saved in this allocation.")
+            raise
+        if where := stopping.stopped_at:
+            cause = "as asked by a signal" if stopping.is_requested else "as the job's end is near"
+            _pause(allocation, f"Saved after {where} and stopped, {cause}.")
+
+
+def _pause(allocation: Allocation, why: str) -> NoReturn:
+    if allocation.is_renewable:
+        allocation.renew(why)
+    else:
+        log.info("%s The same command goes on from the newest checkpoint.", why)
+    sys.exit(STOPPED)
+
+
+def _is_in_process(spec: Spec) -> bool:
     # FSDP, which does the offloading, needs a process group even for one rank.
-    if (
-        spec.nodes * spec.ranks_per_node == 1
-        and spec.engine == "torch"
-        and not spec.offload_parameters
-    ):
+    is_plain = spec.engine == "torch" and not spec.offload_parameters and not has_image()
+    return is_plain and spec.nodes * spec.ranks_per_node == 1
+
+
+def _run_ranks(job: Job, spec: Spec) -> None:
+    if _is_in_process(spec):
         from snaketune.train.rank import train
 
         train(spec, alone=True)

@@ -6,37 +6,52 @@ What torchrun starts for each rank. It keeps a log of its own, and records why i
 import faulthandler
 import logging
 import os
-import signal
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from snaketune.cluster.failures import Failure
+from snaketune.cluster.failures import Failure, Kind, SharedError, node_name
 from snaketune.cluster.processes import die_with_parent
+from snaketune.cluster.stopping import DISMISSAL
 from snaketune.command import log_to_stderr
 from snaketune.errors import UserError
 from snaketune.job import Job
+from snaketune.preflight import nccl_log
 from snaketune.train.spec import Spec
 
 log = logging.getLogger("snaketune")
 
 
 def main() -> None:
-    die_with_parent()
-    spec, rank = Spec.from_job(Job.read(Path(sys.argv[1]))), int(os.environ["RANK"])
-    _keep_own_log(spec.logs / f"rank-{rank}.log", also_console=rank == 0)
-    _turn_on_flight_recorder(spec.logs)
-    try:
+    spec = Spec.from_job(Job.read(Path(sys.argv[1])))
+    with reporting(spec.logs):
         from snaketune.train.rank import train
 
         train(spec, alone=False)
+
+
+@contextmanager
+def reporting(logs: Path) -> Iterator[None]:
+    """Around all of a rank's work, the import of torch included."""
+    die_with_parent()
+    rank = int(os.environ["RANK"])
+    _keep_own_log(logs / f"rank-{rank}.log", also_console=rank == 0)
+    log.debug("Rank %d starts on %s, as process %d", rank, node_name(), os.getpid())
+    _turn_on_flight_recorder(logs)
+    nccl_log.turn_on(logs, rank)
+    try:
+        yield
     except Exception as error:
         details = str(error) if isinstance(error, UserError) else traceback.format_exc()
-        Failure.now(rank, details, _is_about_another_rank(error)).write(spec.logs)
-        log.debug("error: %s", details)
-        _dump_flight_recorder(spec.logs / f"flight-recorder-{rank}")
-        # An orderly exit would wait on collectives that will never finish.
-        os._exit(1)
+        try:
+            Failure.now(rank, details, _kind_of(error)).write(logs)
+            log.debug("error: %s", details)
+            _dump_flight_recorder(logs / f"flight-recorder-{rank}")
+        finally:
+            # An orderly exit would wait on collectives that will never finish.
+            os._exit(1)
 
 
 def _keep_own_log(path: Path, also_console: bool) -> None:
@@ -55,7 +70,7 @@ def _keep_own_log(path: Path, also_console: bool) -> None:
     log.propagate = False
     faulthandler.enable(file)
     # When one rank fails, torchrun ends the rest. A hung one then shows where it stood.
-    faulthandler.register(signal.SIGTERM, file, chain=True)
+    faulthandler.register(DISMISSAL, file, chain=True)
 
 
 def _turn_on_flight_recorder(folder: Path) -> None:
@@ -73,9 +88,12 @@ def _dump_flight_recorder(path: Path) -> None:
     path.write_bytes(getattr(native, "_dump_nccl_trace" if uses_nccl else "_dump_fr_trace")())
 
 
-def _is_about_another_rank(error: Exception) -> bool:
+def _kind_of(error: Exception) -> Kind:
+    if isinstance(error, UserError):
+        return "shared" if isinstance(error, SharedError) else "mistake"
     signs = ("Timed out", "Connection closed", "Connection reset", "remote process exited")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    is_echo = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return "echo" if is_echo else "crash"
 
 
 if __name__ == "__main__":

@@ -1,0 +1,93 @@
+"""Questions and orders to Slurm's controller."""
+
+import os
+import re
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from snaketune.errors import UserError
+
+_PATIENCE_SECONDS = 60
+_FIELDS = ("JobID", "State", "RestartCnt", "TimeLeft", "TimeLimit", "NodeList", "Reason", "Name")
+_ENDINGS = {
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "REVOKED"),
+}
+
+
+class NoAnswer(UserError):
+    """Slurm refused, or could not be reached."""
+
+
+@dataclass(frozen=True)
+class Status:
+    job: str
+    state: str
+    restarts: int = 0
+    seconds_left: int | None = None
+    limit_seconds: int | None = None
+    nodes: str = ""
+    reason: str = ""
+    name: str = ""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDINGS
+
+
+def ask(*command: str) -> str:
+    # These hold the user's own filters and formats, which would hide jobs from us.
+    ours = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command, env=ours, capture_output=True, text=True, timeout=_PATIENCE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise NoAnswer(f"`{command[0]}` gave no answer: {error}") from None
+    if done.returncode:
+        raise NoAnswer(f"`{command[0]}` failed: {' '.join(done.stderr.split())}")
+    return done.stdout
+
+
+def statuses(jobs: Collection[str]) -> dict[str, Status]:
+    """Those of the jobs that the controller still knows. It forgets one after MinJobAge."""
+    try:
+        return {status.job: status for status in _queue(f"--jobs={','.join(jobs)}")}
+    except NoAnswer as error:
+        if "Invalid job id" in str(error):
+            return {}
+        raise
+
+
+def living(selection: str) -> list[Status]:
+    return [status for status in _queue(selection) if not status.has_ended]
+
+
+def accounted(job: str) -> Status | None:
+    """How a forgotten job ended, where the site keeps accounts."""
+    try:
+        words = ask("sacct", "-nPX", f"--jobs={job}", "--format=State").split()
+    except NoAnswer:
+        return None
+    return Status(job, words[0]) if words and words[0] in _ENDINGS else None
+
+
+def _queue(selection: str) -> list[Status]:
+    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    answer = ask("squeue", "--noheader", "--all", "--states=all", f"--Format={columns}", selection)
+    found = []
+    # A site's wrapper may print lines of its own.
+    for line in (line for line in answer.splitlines() if line.count("|") >= len(_FIELDS)):
+        job, state, restarts, left, limit, *words = map(str.strip, line.split("|"))
+        times = _seconds(left), _seconds(limit)
+        found.append(Status(job, state, int(restarts), *times, words[0], words[1], words[2]))
+    return found
+
+
+def _seconds(time: str) -> int | None:
+    """Read [[DAYS-]HOURS:]MINUTES:SECONDS. A job that is past its limit has INVALID time left."""
+    if not (match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", time)):
+        return 0 if time == "INVALID" else None
+    days, hours, minutes, seconds = (int(field or 0) for field in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

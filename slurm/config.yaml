@@ -2,10 +2,15 @@
 executor: slurm
 jobs: 64
 
-# sacct needs accounting, and without it Snakemake waits for ever.
+# The shortest pause between two looks at the queue. It grows to 30 s while nothing happens.
+seconds-between-status-checks: 2
+
+# Training requeues itself near its time limit, which a site's default may not allow.
+slurm-requeue: true
+
+# For rules of your own. sacct needs accounting, and without it Snakemake waits for ever.
 slurm-status-command: squeue
 slurm-init-seconds-before-status-checks: 5
-seconds-between-status-checks: 5
 
 # A script on standard input passes through no second shell.
 slurm-pass-command-as-script: true

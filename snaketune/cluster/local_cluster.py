@@ -20,6 +20,7 @@ from snaketune.files import read_json, replace_link, write_json
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "sinfo")
 NODES = ("node1", "node2")
+_DAEMONS = ("munged", "slurmctld", *NODES)
 
 _CONF = """\
 ClusterName=snaketune
@@ -45,12 +46,18 @@ TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 ReturnToService=2
 GresTypes=gpu
 {nodes}
-PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
-PartitionName=other Nodes=ALL MaxTime=INFINITE State=UP
+PartitionName=DEFAULT Nodes=ALL MaxTime=INFINITE State=UP
+PartitionName=main Default=YES
+PartitionName=other
+# Its jobs preempt the others'.
+PartitionName=urgent PriorityTier=2
+{more}
 """
 _NODE = (
     "NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} "
@@ -62,30 +69,35 @@ def missing_programs() -> list[str]:
     return [name for name in PROGRAMS if not _find(name)]
 
 
-def start(folder: Path) -> Path:
-    """Start the cluster, unless it runs already. Returns what SLURM_CONF must name."""
+def start(folder: Path, more: str = "") -> Path:
+    """Start the cluster, with `more` lines in its slurm.conf, or the daemons that it has lost.
+
+    Returns what SLURM_CONF must name.
+    """
     folder = folder.absolute()
     conf = folder / "slurm.conf"
     if missing := missing_programs():
         raise UserError(f"{', '.join(missing)} not found. Run envs/install-slurm.sh.")
     if any(character.isspace() for character in str(folder)):
         raise UserError(f"Slurm cannot keep its files in '{folder}', whose path holds a space.")
-    if len(_daemons(folder)) == 2 + len(NODES):
-        return conf
-    stop(folder)
-    # Socket paths are limited to about 100 bytes, so munge lives outside the folder.
-    munge = Path(tempfile.mkdtemp(prefix="munge-"))
-    _write_files(folder, munge)
+    running = running_daemons(folder)
+    if is_new := "munged" not in running:
+        stop(folder)
+        # Socket paths are limited to about 100 bytes, so munge lives outside the folder.
+        munge, running = Path(tempfile.mkdtemp(prefix="munge-")), {}
+        _write_files(folder, munge, more)
+    else:
+        munge = Path(read_json(folder / "daemons.json")["munge"])
     key_and_socket = [f"--key-file={munge}/key", f"--socket={munge}/socket"]
     own_files = [f"--pid-file={munge}/pid", f"--seed-file={munge}/seed"]
-    commands = [
-        ["munged", "--foreground", "--force", *key_and_socket, *own_files],
-        ["slurmctld", "-D", "-c"],
-        *(["slurmd", "-D", "-N", name] for name in NODES),
-    ]
-    started: dict[int, float] = {}
-    with (folder / "daemons.log").open("w") as log:
-        for program, *arguments in commands:
+    commands = {
+        "munged": ["munged", "--foreground", "--force", *key_and_socket, *own_files],
+        "slurmctld": ["slurmctld", "-D", *["-c"] * is_new],
+        **{name: ["slurmd", "-D", "-N", name] for name in NODES},
+    }
+    with (folder / "daemons.log").open("a") as log:
+        for name in (name for name in _DAEMONS if name not in running):
+            program, *arguments = commands[name]
             process = subprocess.Popen(
                 [str(_find(program)), *arguments],
                 env=os.environ | {"SLURM_CONF": str(conf)},
@@ -94,11 +106,16 @@ def start(folder: Path) -> Path:
                 stderr=log,
                 start_new_session=True,
             )
-            started[process.pid] = psutil.Process(process.pid).create_time()
+            running[name] = psutil.Process(process.pid)
+            started = {daemon.pid: daemon.create_time() for daemon in running.values()}
             write_json(folder / "daemons.json", {"munge": str(munge), "started": started})
             _wait_until(lambda: (munge / "socket").exists(), folder)
-    idle = ["idle"] * len(NODES)
-    _wait_until(lambda: _slurm(conf, "sinfo", "-hN", "-p", "main", "-o", "%t") == idle, folder)
+
+    def is_up() -> bool:
+        states = _slurm(conf, "sinfo", "-hN", "-p", "main", "-o", "%t")
+        return bool(states) and set(states) <= {"idle", "mix", "alloc", "comp"}
+
+    _wait_until(is_up, folder)
     return conf
 
 
@@ -106,21 +123,21 @@ def stop(folder: Path) -> None:
     folder = folder.absolute()
     if not (folder / "daemons.json").exists():
         return
-    daemons = _daemons(folder)
-    if len(daemons) == 2 + len(NODES):
+    daemons = running_daemons(folder)
+    if len(daemons) == len(_DAEMONS):
         conf, deadline = folder / "slurm.conf", time.monotonic() + 10
         _slurm(conf, "scancel", f"--user={getpass.getuser()}")
         while _slurm(conf, "squeue", "--noheader") and time.monotonic() < deadline:
             time.sleep(0.2)
-    for daemon in daemons:
+    for daemon in daemons.values():
         with suppress(psutil.NoSuchProcess):
             daemon.send_signal(signal.SIGKILL)
-    psutil.wait_procs(daemons, timeout=1)
+    psutil.wait_procs(list(daemons.values()), timeout=1)
     shutil.rmtree(read_json(folder / "daemons.json")["munge"], ignore_errors=True)
     (folder / "daemons.json").unlink()
 
 
-def _write_files(folder: Path, munge: Path) -> None:
+def _write_files(folder: Path, munge: Path, more: str) -> None:
     for name in ("state", "devices", *(f"spool-{node}" for node in NODES)):
         (folder / name).mkdir(parents=True, exist_ok=True)
     (munge / "key").touch(0o600)
@@ -136,21 +153,23 @@ def _write_files(folder: Path, munge: Path) -> None:
         user=getpass.getuser(),
         socket=munge / "socket",
         folder=folder,
+        more=more,
         nodes="\n".join(_NODE.format(name=name, host=host, port=port) for name, port in nodes),
     )
     (folder / "slurm.conf").write_text(text)
 
 
-def _daemons(folder: Path) -> list[psutil.Process]:
-    """Those of ours that still run. The start time tells them from a process with a reused id."""
+def running_daemons(folder: Path) -> dict[str, psutil.Process]:
+    """By name, or a slurmd by its node. The start time tells them from a reused process id."""
     if not (folder / "daemons.json").exists():
-        return []
-    alive = []
+        return {}
+    alive = {}
     for pid, created in read_json(folder / "daemons.json")["started"].items():
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(int(pid))
             if abs(process.create_time() - created) < 2 and process.status() != "zombie":
-                alive.append(process)
+                name = process.name()
+                alive[process.cmdline()[-1] if name == "slurmd" else name] = process
     return alive
 
 

@@ -1,0 +1,193 @@
+"""One part of a step, through all its Slurm jobs: wait, submit again, or stop and say why."""
+
+import logging
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from snaketune.cluster import slurm
+from snaketune.cluster.allocation import over_the_cap
+from snaketune.cluster.progress import saved_work
+from snaketune.cluster.slurm import Status
+from snaketune.cluster.takeover import is_built
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product
+from snaketune.store.step import Step
+
+log = logging.getLogger(__name__)
+
+# Reasons for queueing that no other job's end will lift.
+_HOPELESS = re.compile(
+    r"PartitionTimeLimit|DependencyNeverSatisfied|(QOS|Assoc)Max\w+Per(Job|Node)\w*|QOSMin\w+"
+)
+# Slurm also gives these while nodes are down.
+_DOUBTFUL = ("PartitionNodeLimit", "PartitionConfig", "BadConstraints")
+DOUBT_SECONDS = 600
+_ORDINARY = ("None", "Priority", "Resources", "BeginTime", "Cleaning", "Prolog", "")
+_NOT_ITS_FAULT = {
+    "PREEMPTED": "was preempted",
+    "NODE_FAIL": "lost a node",
+    "BOOT_FAIL": "got a node that did not boot",
+}
+_AGAIN = "Nothing saved is lost: the same command goes on."
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Literal["wait", "done", "submit", "stop"]
+    reason: str = ""
+
+
+class Watch:
+    def __init__(self, plan: Plan, step: Step, part: int) -> None:
+        self._plan, self._step, self._part = plan, step, part
+        self.product = Product(plan.store, step.product)
+        self.job: str | None = None
+        """Our own living job."""
+        self.awaited: list[str] = []
+        """Another process's jobs for the same product."""
+        self.restarts = 0
+        """Requeues and new submissions, before the present job."""
+        self._fruitless = self._requeues = 0
+        self._saved: set[str] = set()
+        self._saved_at_requeue = 0
+        self._queue_reasons: dict[str, tuple[str, float]] = {}
+
+    @property
+    def jobs(self) -> list[str]:
+        return [self.job] if self.job else self.awaited
+
+    def wait_for(self, jobs: list[str]) -> None:
+        self.awaited = jobs
+        log.info(
+            "%s is already queued or running as Slurm job %s, so this run waits for that. Ctrl-C "
+            "leaves it running. To have it submitted anew, as with other resources, scancel it.",
+            *(self._step.name, ", ".join(jobs)),
+        )
+
+    def before_submitting(self) -> None:
+        self.awaited, self._requeues, self._saved_at_requeue = [], 0, 0
+        self._saved = saved_work(self.product, self._step.kind)
+
+    def decide(self, statuses: Mapping[str, Status]) -> Decision:
+        """`statuses` has the jobs that Slurm still knows."""
+        if not (job := self.job):
+            return self._decide_on_others(statuses)
+        status = statuses.get(job) or slurm.accounted(job) or Status(job, "FORGOTTEN")
+        is_over = status.has_ended or job not in statuses
+        self._note_requeues(status)
+        decision = self._after(status) if is_over else self._during(status)
+        if decision.action == "wait":
+            return decision
+        if not is_over:
+            _cancel(job)
+        self.job = None
+        return Decision(decision.action, f"Slurm job {job} ({self._step.name}) {decision.reason}")
+
+    def _decide_on_others(self, statuses: Mapping[str, Status]) -> Decision:
+        alive = [statuses[job] for job in self.awaited if job in statuses]
+        alive = [status for status in alive if not status.has_ended]
+        for status in alive:
+            if self._is_stuck(status) or _failed_to_launch(status):
+                _cancel(status.job)
+        if alive:
+            return Decision("wait")
+        if not self.awaited:
+            return Decision("submit")
+        if is_built(self._plan, self.product):
+            return Decision("done")
+        ended = f"Slurm job {', '.join(self.awaited)} ended, and left {self._step.name} to do."
+        return Decision("submit", ended)
+
+    def _note_requeues(self, status: Status) -> None:
+        if status.restarts > self._requeues:
+            self._requeues = status.restarts
+            log.info("Slurm job %s (%s) was requeued.", status.job, self._step.name)
+        if status.state == "PENDING" and self._saved_at_requeue < self._requeues:
+            self._saved_at_requeue = self._requeues
+            self._saved = saved_work(self.product, self._step.kind)
+
+    def _during(self, status: Status) -> Decision:
+        # Not while it is COMPLETING, since it may be saving.
+        if status.state == "PENDING" and self.restarts + self._requeues > self._cap:
+            return Decision("stop", f"was requeued once too often. {over_the_cap(self._cap)}")
+        if _failed_to_launch(status):
+            return self._retry("could not be launched on its nodes, and was held")
+        if self._is_stuck(status):
+            return Decision(
+                "stop",
+                f"was cancelled, because Slurm would never start it: {status.reason}. Ask for what "
+                "the partition and the QOS allow, in `cluster` or slurm/site.yaml.",
+            )
+        return Decision("wait")
+
+    def _is_stuck(self, status: Status) -> bool:
+        if status.state in ("RUNNING", "COMPLETING"):
+            self._queue_reasons.pop(status.job, None)
+            return False
+        before, since = self._queue_reasons.get(status.job, ("", 0.0))
+        if status.reason != before:
+            since = time.monotonic()
+            self._queue_reasons[status.job] = status.reason, since
+            if status.reason not in _ORDINARY:
+                log.info("Slurm job %s (%s) waits: %s", status.job, self._step.name, status.reason)
+        is_overdue = status.reason in _DOUBTFUL and time.monotonic() - since > DOUBT_SECONDS
+        return is_overdue or bool(_HOPELESS.fullmatch(status.reason))
+
+    def _after(self, status: Status) -> Decision:
+        own = (status.job, self._part)
+        attempts = [a for a in self.product.attempts() if (a["slurm_job"], a["part"]) == own]
+        outcome = attempts[-1]["outcome"] if attempts else None
+        state = status.state
+        if state == "COMPLETED" or outcome == "done":
+            return Decision("done")
+        if state == "CANCELLED":
+            return Decision("stop", f"was cancelled. {_AGAIN}")
+        if state == "OUT_OF_MEMORY":
+            return Decision("stop", "ran out of host memory. Raise its stage's memory_gb.")
+        if state in _NOT_ITS_FAULT:
+            return self._retry(_NOT_ITS_FAULT[state])
+        has_gained = bool(saved_work(self.product, self._step.kind) - self._saved)
+        if state == "TIMEOUT" and has_gained:
+            return self._retry("reached its time limit")
+        if state == "TIMEOUT":
+            return Decision(
+                "stop",
+                "reached its time limit without saving any new work, as another would. Raise its "
+                "stage's `time` in `cluster`.",
+            )
+        if outcome == "failed":
+            return Decision("stop", f"failed: {attempts[-1]['error']}")
+        if state == "FORGOTTEN" and not attempts and is_built(self._plan, self.product):
+            return Decision("done")
+        if state == "FORGOTTEN" or (state == "FAILED" and attempts):
+            what = "was interrupted" if state == "FAILED" else "left the queue unfinished"
+            self._fruitless = 0 if has_gained else self._fruitless + 1
+            if self._fruitless < 2:
+                return self._retry(what)
+            return Decision("stop", f"{what}, twice in a row without saving any new work.")
+        return Decision("stop", f"ended as {state}. See its log.")
+
+    def _retry(self, what: str) -> Decision:
+        self.restarts += self._requeues + 1
+        if self.restarts > self._cap:
+            return Decision("stop", f"{what}. {over_the_cap(self.restarts - 1)}")
+        return Decision("submit", f"{what}. Restart {self.restarts} of at most {self._cap}.")
+
+    @property
+    def _cap(self) -> int:
+        return int(self._plan.config["cluster"]["max_restarts"])
+
+
+def _failed_to_launch(status: Status) -> bool:
+    """Slurm holds such a job until someone releases it."""
+    return "launch failed" in status.reason.replace("_", " ") and status.state == "PENDING"
+
+
+def _cancel(job: str) -> None:
+    # It may have ended just now, or be another user's.
+    with suppress(slurm.NoAnswer):
+        slurm.ask("scancel", job)

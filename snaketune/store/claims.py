@@ -4,7 +4,7 @@ import atexit
 import errno
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -37,8 +37,11 @@ class Claim:
         return Path(os.path.normpath(store.resolve() / self.folder))
 
 
-def claim(plan: Plan, results: Iterable[str]) -> None:
-    """Call it before the store is surveyed. The run counts as running until this process ends."""
+def claim(plan: Plan, results: Iterable[str]) -> ExitStack:
+    """Call it before the store is surveyed.
+
+    The run counts as running until what is returned is closed, or this process ends.
+    """
     store, here = plan.store.resolve(), Path.cwd()
     sources = (source for step in plan.steps.values() for source in step.inputs.values())
     paths = (Path(source.path) for source in sources if isinstance(source, Local))
@@ -51,20 +54,23 @@ def claim(plan: Plan, results: Iterable[str]) -> None:
         linked=sorted(linked_products(RESULTS, store)),
     )
     (RESULTS / ours.name).mkdir(parents=True, exist_ok=True)
+    held = ExitStack()
+    atexit.register(held.close)
     try:
         with claims_lock(store):
-            _record(ours, store)
+            _record(ours, store, held)
     except OSError as error:
         # A finished run can be looked up in a store that we may only read.
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
+    return held
 
 
-def _record(ours: Claim, store: Path) -> None:
+def _record(ours: Claim, store: Path, held: ExitStack) -> None:
     path = store / ".claims" / f"{hash_json(asdict(ours))}.json"
     if not path.exists():
         write_json(path, {"format": FORMAT} | asdict(ours))
-    atexit.register(Lock(path, shared=True).__enter__().__exit__)
+    held.enter_context(Lock(path, shared=True))
     for other in set(path.parent.glob("*.json")) - {path}:
         with suppress(UserError):
             theirs = _read(other)

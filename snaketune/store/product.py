@@ -98,6 +98,7 @@ class Product:
             "repeatable": step.repeatable,
             "settings": step.settings,
             "made_from": {name: source.identity for name, source in step.inputs.items()},
+            "made_with": {name: tool.product for name, tool in step.tools.items()},
             "inputs": inputs,
             "ancestors": self._ancestors(step, inputs),
             "sealed": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),

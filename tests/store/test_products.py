@@ -1,4 +1,4 @@
-"""The store and the scheduler, on a toy pipeline: source -> cast -> train -> merge."""
+"""Keys, validity, resuming and locks."""
 
 import os
 import threading
@@ -6,80 +6,14 @@ import time
 from dataclasses import replace
 
 import pytest
+from store.toy import interrupt
 
 from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
-from snaketune.plan.graph import Graph
-from snaketune.plan.schedule import Request, schedule
 from snaketune.store import attempts, local
 from snaketune.store.local import describe_local
-from snaketune.store.plan import Plan
 from snaketune.store.product import Product
-from snaketune.store.runner import run_step
 from snaketune.store.step import Local, Made, Step
-from snaketune.store.survey import Survey
-
-
-class Toy:
-    def __init__(self, folder):
-        self.folder, self.store, self.source = folder, folder / "store", folder / "source.txt"
-        self.source.write_text("weights")
-        self.scores = False
-        self.contents = {}
-        """What a step writes, if not its own name."""
-
-    def plan(self, lr=1, parts=1, **request):
-        graph = Graph()
-        source = {"model": describe_local(self.source, self.store)}
-        cast = graph.add("cast", Step("cast", "cast", 1, {}, source, parts=parts))
-        train = Step("train", "train", 1, {"lr": lr}, {"model": cast.output()}, repeatable=False)
-        graph.add("train", train)
-        base = Step("generate", "generate", 1, {}, {"model": cast.output()}, repeatable=False)
-        graph.link("base", graph.add("evaluate", base))
-        merge = Step("merge", "merge", 1, {}, {"adapter": train.output()})
-        graph.link("merged", graph.add("merge", merge))
-        graph.link("adapter", train)
-        if self.scores:
-            replies = Step("replies", "replies", 1, {}, {"model": merge.output()}, repeatable=False)
-            grade = Step("grade", "grade", 1, {}, {"replies": replies.output()})
-            graph.add("evaluate", replies)
-            graph.link("scores", graph.add("evaluate", grade))
-        plan = Plan(os.urandom(4).hex(), self.store, {}, graph.steps, graph.links)
-        schedule(graph, plan, Request(**request), Survey(plan))
-        plan.write(self.folder / f"{plan.run}.json")
-        return plan
-
-    def step(self, plan, name, part=0, work=None, finish=None):
-        def write(job):
-            (job.output / f"{job.part}.txt").write_text(self.contents.get(name, name))
-
-        flags = ["--plan", str(self.folder / f"{plan.run}.json"), "--step", name]
-        run_step([*flags, "--part", str(part)], work or write, finish)
-
-    def run(self, **options):
-        plan = self.plan(**options)
-        for name in plan.waits:
-            self.step(plan, name)
-        return list(plan.waits)
-
-    def product(self, name):
-        return Product(self.store, self.plan().step(name).product)
-
-
-@pytest.fixture
-def toy(tmp_path):
-    return Toy(tmp_path)
-
-
-@pytest.fixture
-def built(toy):
-    assert toy.run() == ["cast", "train", "generate", "merge"]
-    return toy
-
-
-def interrupt(job):
-    (job.state / "checkpoint").write_text("half way")
-    raise KeyboardInterrupt
 
 
 def test_the_key_of_a_step_never_changes():
@@ -99,7 +33,7 @@ def test_content_counts_and_names_times_and_places_do_not(built, tmp_path):
     built.source = built.source.rename(tmp_path / "renamed.txt")
     built.store = built.store.rename(tmp_path / "moved")
     for path in tmp_path.rglob("*"):
-        os.utime(path)
+        os.utime(path, follow_symlinks=False)
     assert built.run() == []
     built.source.write_text("Weights")
     assert len(built.run()) == 4

@@ -1,0 +1,92 @@
+"""snaketune gc [--also WHAT...] [--delete]
+
+Show what the store holds that no result uses, and with --delete free it. Every work folder that
+has run with the store counts. To give a run up, delete its folder under results/.
+"""
+
+import argparse
+from pathlib import Path
+
+from tqdm import tqdm
+
+from snaketune import command
+from snaketune.config.store_flags import add_store_flags, store_from_flags
+from snaketune.store import garbage
+from snaketune.store.claims import claims_lock
+from snaketune.store.garbage import ON_REQUEST, Item
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--delete", action="store_true", help="without it, nothing changes")
+    parser.add_argument(
+        "--also",
+        nargs="+",
+        action="extend",
+        choices=ON_REQUEST,
+        default=[],
+        metavar="WHAT",
+        help=f"free these too: {', '.join(ON_REQUEST)}",
+    )
+    parser.add_argument(
+        "--forget",
+        action="append",
+        type=Path,
+        default=[],
+        metavar="DIR",
+        help="a work folder that is gone for good",
+    )
+    add_store_flags(parser)
+    args = parser.parse_args()
+    store, groups = store_from_flags(args), ["unused", *args.also]
+    gone = [folder.resolve() for folder in args.forget]
+
+    with claims_lock(store):
+        dropped_claims = [
+            path for folder in gone for path in garbage.claims_to_forget(store, folder)
+        ]
+        uses = garbage.find_uses(store, gone)
+        found = list(garbage.find_garbage(store, uses))
+        chosen = [item for item in found if item.group in groups]
+        show(store, uses, found, chosen)
+        if not args.delete:
+            print(f"\nAdd --delete to free {size(chosen)}." if chosen else "\nNothing to free.")
+            return
+        for path in dropped_claims:
+            path.unlink()
+        for item in chosen:
+            if not garbage.discard(item, store):
+                print(f"{item.path.relative_to(store)} stays: a job has just begun to use it.")
+    # Outside the lock, since deleting a terabyte takes a while.
+    print(f"\nFreed {in_units(garbage.empty_trash(store))}.")
+
+
+def show(store: Path, uses: garbage.Uses, found: list[Item], chosen: list[Item]) -> None:
+    print(f"{store} is used by:")
+    for folder, is_seen in uses.folders.items():
+        unseen = "  (not found from here, so its runs are kept; if it is gone, use --forget)"
+        print(f"  {folder}{'' if is_seen else unseen}")
+    if chosen:
+        print("\nTo be freed:")
+    for item in chosen:
+        is_unfinished = item.product and not item.product.sealed_as()
+        note = f"{item.group}, unfinished" if is_unfinished else item.group
+        print(f"  {size([item]):>8}  {item.path.relative_to(store)}  ({note})")
+    rest = [item for item in found if item not in chosen]
+    if rest:
+        print("\nOnly on request:")
+    for group, meaning in ON_REQUEST.items():
+        if items := [item for item in rest if item.group == group]:
+            print(f"  {size(items):>8}  --also {group:<12} {meaning}")
+
+
+def size(items: list[Item]) -> str:
+    return in_units(garbage.freed_bytes(item.path for item in items))
+
+
+def in_units(count: int) -> str:
+    return f"{tqdm.format_sizeof(count)}B"
+
+
+if __name__ == "__main__":
+    command.run(main)

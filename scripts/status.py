@@ -1,0 +1,29 @@
+"""snaketune status [--configfile FILE] [--config KEY=VALUE]
+
+Show each step as cached, running, queued, partial, failed or missing, and why it will run.
+"""
+
+import argparse
+
+from snaketune import ROOT, command
+from snaketune.config.work_folder import add_config_flags, runs_from_flags
+from snaketune.plan.status import statuses
+from snaketune.plan.sweep import build_runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    add_config_flags(parser)
+    runs = runs_from_flags(parser.parse_args())
+    pipeline = build_runs(runs, ROOT / "envs")
+    rows = list(statuses(pipeline, {}))
+    width = max(len(row.step) for row in rows)
+    for row in rows:
+        notes = f"\n{'':{width + 11}}".join(row.notes)
+        print(f"{row.step:<{width}}  {row.state:<7}  {notes}".rstrip())
+    left = sum(row.will_run for row in rows)
+    print(f"\n{runs.name}: {f'{left} of {len(rows)} steps are left' if left else 'finished'}.")
+
+
+if __name__ == "__main__":
+    command.run(main)

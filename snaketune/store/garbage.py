@@ -1,0 +1,165 @@
+"""What a store holds that no result uses, and freeing it."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from snaketune.errors import UserError
+from snaketune.store.claims import RESULTS, Claim, is_running, linked_products, read_claims
+from snaketune.store.locks import Lock
+from snaketune.store.product import Product, products_in, products_set_aside
+
+ON_REQUEST = {
+    "cast": "of finished runs; cast again when a new run needs it",
+    "download": "of finished runs; fetched again when a new run needs it",
+    "checkpoints": "of finished training; `eval.checkpoints` needs them",
+    "set-aside": "what was redone or repaired; it may hold your own edits",
+}
+_TRASH = ".trash"
+
+
+@dataclass(frozen=True)
+class Item:
+    group: str
+    """`unused`, or a key of ON_REQUEST."""
+    path: Path
+    product: Product | None
+
+
+@dataclass
+class Uses:
+    """Products by name, and why they stay."""
+
+    kept: set[str] = field(default_factory=set)
+    """Results are made from these."""
+    needed: set[str] = field(default_factory=set)
+    """These stay even on request: results link to them, or they are busy."""
+    busy: set[str] = field(default_factory=set)
+    """A job has these in use, or they are part of a run that is not finished."""
+    folders: dict[Path, bool] = field(default_factory=dict)
+    """The work folders that use the store, and whether each can be seen from here."""
+
+
+def find_uses(store: Path, forgotten: Collection[Path] = ()) -> Uses:
+    uses, claims = Uses(), read_claims(store)
+    folders = {claim.work_folder(store) for claim in claims.values()} - set(forgotten)
+    for folder in sorted(folders | {Path.cwd()}):
+        uses.folders[folder] = _add_links(uses, folder, store)
+    # A store from before claims existed may have no other sign of the folder that holds it.
+    _add_links(uses, store.resolve().parent, store)
+    for path, claim in claims.items():
+        _add_claim(uses, claim, is_running(path), store)
+    uses.busy |= {each.name for each in products_in(store) if each.lock("use").is_held()}
+    uses.needed |= uses.busy
+    _add_what_they_are_made_from(uses, store)
+    return uses
+
+
+def _add_links(uses: Uses, folder: Path, store: Path) -> bool:
+    """False if the folder is gone, unreadable or not mounted here."""
+    try:
+        uses.needed |= linked_products(folder / RESULTS, store)
+        return folder == Path.cwd() or _is_seen(folder)
+    except OSError:
+        return False
+
+
+def _is_seen(folder: Path) -> bool:
+    """The folder alone could be an empty mount point."""
+    return (folder / RESULTS).is_dir() or (folder / ".snakemake").is_dir()
+
+
+def _add_claim(uses: Uses, claim: Claim, running: bool, store: Path) -> None:
+    folder = claim.work_folder(store)
+    if not running and folder not in uses.folders:
+        return
+    if not uses.folders.get(folder):
+        uses.needed.update(claim.linked, claim.results)
+    elif not running and not (folder / RESULTS / claim.name).exists():
+        return
+    finished = not running and all(Product(store, name).manifest() for name in claim.results)
+    (uses.kept if finished else uses.busy).update(claim.products)
+    uses.needed.update(claim.borrowed)
+
+
+def _add_what_they_are_made_from(uses: Uses, store: Path) -> None:
+    for name in uses.kept | uses.needed:
+        uses.kept |= {name, *Product(store, name).ancestors()}
+    for product in [Product(store, name) for name in uses.kept]:
+        uses.kept.update((product.sealed_as() or {}).get("made_with", {}).values())
+        uses.needed |= linked_products(product.output, store) - {product.name}
+    uses.kept |= uses.needed
+
+
+def find_garbage(store: Path, uses: Uses) -> Iterator[Item]:
+    for product in products_in(store):
+        if product.folder.is_symlink():
+            continue  # Its files lie outside the store.
+        if product.name not in uses.kept:
+            yield Item("unused", product.folder, product)
+        elif product.kind in ("cast", "download") and product.name not in uses.needed:
+            yield Item(product.kind, product.folder, product)
+        elif product.kind == "train" and product.name not in uses.busy:
+            checkpoints = product.state / "checkpoints"
+            if product.manifest() and _lies_in(checkpoints, store):
+                yield Item("checkpoints", checkpoints, product)
+    for path in products_set_aside(store):
+        if _lies_in(path, store) and path.name not in uses.needed:
+            yield Item("set-aside", path, None)
+
+
+def _lies_in(path: Path, store: Path) -> bool:
+    """Whether it is a folder, and no link leads out of the store on the way."""
+    return path.is_dir() and path.resolve() == store.resolve() / path.relative_to(store)
+
+
+def freed_bytes(paths: Iterable[Path]) -> int:
+    """A file with several hard links counts once, and only if all of them go."""
+    links: Counter[int] = Counter()
+    total = 0
+    for path in paths:
+        for parent, _, names in os.walk(path):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    status = Path(parent, name).lstat()
+                    links[status.st_ino] += 1
+                    total += status.st_size if links[status.st_ino] == status.st_nlink else 0
+    return total
+
+
+def discard(item: Item, store: Path) -> bool:
+    """Take it out of use by a rename, so that a kill leaves no half. False if a job has it."""
+    # Beside the products: on a full disk, a new folder could not be made.
+    trash = store / f"{_TRASH}-{os.urandom(8).hex()}"
+    if item.product is None:
+        item.path.rename(trash)
+        return True
+    with item.product.lock("use").if_free() as taken:
+        if taken:
+            item.path.rename(trash)
+        return taken
+
+
+def empty_trash(store: Path) -> int:
+    """Delete what was discarded, by a killed gc too. Returns the bytes freed."""
+    with Lock(store / ".locks" / "trash"):
+        paths = list(store.glob(f"{_TRASH}-*"))
+        freed = freed_bytes(paths)
+        for path in paths:
+            shutil.rmtree(path)
+    return freed
+
+
+def claims_to_forget(store: Path, folder: Path) -> list[Path]:
+    found = [p for p, claim in read_claims(store).items() if claim.work_folder(store) == folder]
+    if not found:
+        raise UserError(f"--forget: {folder} is not a work folder of {store}. `gc` lists them.")
+    if _is_seen(folder) or any(map(is_running, found)):
+        raise UserError(
+            f"--forget: {folder} is still there. To give up its runs, delete them in its results/."
+        )
+    return found

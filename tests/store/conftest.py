@@ -1,0 +1,13 @@
+import pytest
+from store.toy import Toy
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Toy(tmp_path)
+
+
+@pytest.fixture
+def built(toy):
+    assert toy.invoke() == ["cast", "train", "generate", "merge"]
+    return toy

@@ -1,0 +1,108 @@
+"""A toy pipeline on the real store and scheduler: source -> cast -> train -> merge."""
+
+import os
+import runpy
+import sys
+from contextlib import chdir, redirect_stdout
+from io import StringIO
+from unittest.mock import patch
+
+from snaketune import ROOT
+from snaketune.plan.graph import Graph
+from snaketune.plan.results import link_all
+from snaketune.plan.schedule import Request, schedule
+from snaketune.store.claims import claim
+from snaketune.store.local import describe_local
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product
+from snaketune.store.runner import run_step
+from snaketune.store.step import Step
+from snaketune.store.survey import Survey
+
+
+class Toy:
+    def __init__(self, folder):
+        self.folder, self.store, self.source = folder, folder / "store", folder / "source.txt"
+        self.source.write_text("weights")
+        self.name, self.scores = "toy", False
+        self.contents = {}
+        """What a step writes, if not its own name."""
+
+    def plan(self, lr=1, parts=1, **request):
+        graph = Graph()
+        source = {"model": describe_local(self.source, self.store)}
+        cast = graph.add("cast", Step("cast", "cast", 1, {}, source, parts=parts))
+        train = Step("train", "train", 1, {"lr": lr}, {"model": cast.output()}, repeatable=False)
+        graph.add("train", train)
+        base = Step("generate", "generate", 1, {}, {"model": cast.output()}, repeatable=False)
+        graph.link("base", graph.add("evaluate", base))
+        merge = Step("merge", "merge", 1, {}, {"adapter": train.output()})
+        graph.link("merged", graph.add("merge", merge))
+        graph.link("adapter", train)
+        if self.scores:
+            replies = Step("replies", "replies", 1, {}, {"model": merge.output()}, repeatable=False)
+            grade = Step("grade", "grade", 1, {}, {"replies": replies.output()})
+            graph.add("evaluate", replies)
+            graph.link("scores", graph.add("evaluate", grade))
+        self.graph = graph
+        plan = Plan(
+            os.urandom(4).hex(),
+            self.store,
+            {"name": self.name, "train": {"lr": lr}},
+            graph.steps,
+            graph.links,
+        )
+        schedule(graph, plan, Request(**request), Survey(plan))
+        plan.write(self.folder / f"{plan.run}.json")
+        return plan
+
+    def step(self, plan, name, part=0, work=None, finish=None):
+        def write(job):
+            (job.output / f"{job.part}.txt").write_text(self.contents.get(name, name))
+
+        flags = ["--plan", str(self.folder / f"{plan.run}.json"), "--step", name]
+        run_step([*flags, "--part", str(part)], work or write, finish)
+
+    def run(self, **options):
+        plan = self.plan(**options)
+        for name in plan.waits:
+            self.step(plan, name)
+        return list(plan.waits)
+
+    def product(self, name):
+        return Product(self.store, self.plan().step(name).product)
+
+    def begin(self, **options):
+        """A plan, and its claim, which counts as running until it is closed."""
+        plan = self.plan(**options)
+        with chdir(self.folder):
+            return plan, claim(plan, self.graph.goals("all"))
+
+    def invoke(self, **options):
+        """All that one call of snakemake does."""
+        plan, running = self.begin(**options)
+        with running, chdir(self.folder):
+            for name in plan.waits:
+                self.step(plan, name)
+            link_all(plan)
+        return list(plan.waits)
+
+    def command(self, name, *flags):
+        """The exit status and output of `snaketune NAME` in the work folder."""
+        main, status = runpy.run_path(str(ROOT / f"scripts/{name}.py"))["main"], 0
+        words = [name, "--store", str(self.store), *map(str, flags)]
+        with (
+            chdir(self.folder),
+            patch.object(sys, "argv", words),
+            redirect_stdout(StringIO()) as out,
+        ):
+            try:
+                main()
+            except SystemExit as stop:
+                status = stop.code
+        return status, out.getvalue()
+
+
+def interrupt(job):
+    (job.state / "checkpoint").write_text("half way")
+    raise KeyboardInterrupt

@@ -1,0 +1,124 @@
+"""`snaketune init`, the folder's own config, and the schema for editors."""
+
+import argparse
+import json
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+import yaml
+from snakemake.cli import parse_config
+
+from snaketune import ROOT
+from snaketune.config.json_schema import json_schema
+from snaketune.config.new_folder import create, presets
+from snaketune.config.work_folder import add_config_flags, parse_pairs, runs_from_flags
+from snaketune.errors import UserError
+
+LEAST = "name: 7\nmodel: a/b\ndata: {train: t.jsonl}\n"
+
+
+def runs(*flags):
+    parser = argparse.ArgumentParser()
+    add_config_flags(parser)
+    return runs_from_flags(parser.parse_args(flags))
+
+
+def config(*flags):
+    return runs(*flags).configs[""]
+
+
+def snaketune(*words):
+    command = [sys.executable, "-m", "snaketune", *words]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
+
+
+def schema_errors(text):
+    validator = jsonschema.Draft202012Validator(json_schema())
+    return [error.message for error in validator.iter_errors(yaml.safe_load(text))]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_folder_can_start_from_any_preset(folder, preset):
+    create(folder, preset)
+    assert runs() == runs("--configfile", str(presets()[preset]))
+    assert (folder / "slurm/config.yaml").is_file()
+    assert schema_errors((folder / "snaketune.yaml").read_text()) == []
+
+
+def test_the_folders_config_lies_under_config_pairs_and_never_under_another_file(folder):
+    create(folder, "tiny-deepseek")
+    varied = config("--config", "train={lr: 2e-4}")
+    assert (varied.name, varied.train.lr, varied.train.max_steps) == ("tiny-deepseek", 2e-4, 10)
+    (folder / "other.yaml").write_text(LEAST + "eval: {sets: gsm8k}")
+    assert config("--configfile", "other.yaml").train.max_steps is None
+
+
+def test_a_missing_or_broken_config_file_is_named(folder):
+    with pytest.raises(UserError, match=r"nope\.yaml does not exist"):
+        config("--configfile", "nope.yaml")
+    (folder / "snaketune.yaml").write_text("name: [a\nmodel: b")
+    with pytest.raises(UserError, match=r"(?s)snaketune\.yaml is not valid YAML.*line 2"):
+        config()
+
+
+def test_config_pairs_are_read_as_snakemake_reads_them():
+    pairs = ["name=007", "aa=1e-4", "bb=True", "cc=", "dd='x y'", "ee=[a", "ff=a=b"]
+    pairs += ["train={lr: 2e-4, parallel: {shard: 2}}", "train={epochs: null}"]
+    assert parse_pairs(pairs) == parse_config(pairs)
+
+
+def test_init_again_keeps_every_edit_and_never_replaces_a_config_or_a_workflow(folder):
+    create(folder, None)
+    for name in ("snaketune.yaml", "slurm/site.yaml"):
+        (folder / name).write_text("mine")
+    assert create(folder, None) == [folder / "snaketune.schema.json"]
+    with pytest.raises(UserError, match="would replace it"):
+        create(folder, "tiny-deepseek")
+    (folder / "Snakefile").write_text("rule other:")
+    with pytest.raises(UserError, match="another workflow"):
+        create(folder, None)
+    with pytest.raises(UserError, match="Did you mean 'deepseek-r1'"):
+        create(folder / "new", "deepseek-R1")
+    assert not (folder / "new").exists()
+
+
+def test_the_command_lists_every_script_and_offers_the_nearest():
+    listed = snaketune("--help").stdout
+    assert all(f"  {script.stem} " in listed for script in ROOT.glob("scripts/*.py"))
+    typo = snaketune("stauts")
+    assert (typo.returncode, "Did you mean 'status'?" in typo.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "eval: {sets: gsm8k}",
+        "eval: {sets: [gsm8k, math500]}\nlora:\ntrain: {lr: 1e-4}",
+        "eval: {sets: {gsm8k: , mine: {source: m.csv}}}\nlora: {targets: q_proj v_proj}",
+        "eval: {sets: gsm8k}\ncluster: {time: 90, setup: module load cuda}",
+        "eval: {sets: gsm8k}\nsweep: {values: {train.lr: [1e-4, 2e-4]}}",
+        "eval: {sets: gsm8k}\nsweep: {variants: {plain: , wide: {lora: {rank: 64}}}}",
+    ],
+)
+def test_the_schema_accepts_the_short_forms_that_the_workflow_accepts(folder, rest):
+    (folder / "snaketune.yaml").write_text(LEAST + rest)
+    assert runs().name == "7"
+    assert schema_errors(LEAST + rest) == []
+
+
+@pytest.mark.parametrize("mistake", ["train: {learning_rate: 1}", "train: {lr: fast}", "seed: -1"])
+def test_the_schema_refuses_mistakes(mistake):
+    assert schema_errors(f"{LEAST}eval: {{sets: gsm8k}}\n{mistake}")
+
+
+def test_the_committed_schema_is_current():
+    saved = json.loads((ROOT / "config/schema.json").read_text(encoding="utf-8"))
+    assert saved == json_schema(), "Run `python -m snaketune.config.reference`."

@@ -1,0 +1,142 @@
+"""One work folder's pipeline, started, watched and struck at a chosen moment."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from snaketune import ROOT
+from snaketune.files import hash_file
+from snaketune.store.product import Product, products_in
+
+NAME = "campaign"
+PATIENCE_SECONDS = 1800
+ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
+
+
+@dataclass(frozen=True)
+class Moment:
+    """`delay` seconds after a job has made its product's `files`th file, or has sealed it."""
+
+    product: str
+    files: int
+    delay: float
+
+
+class Run:
+    def __init__(self, folder, config, logs):
+        self.folder, self.config, self.logs = folder, config, logs
+        self.store, self.results = folder / "store", folder / "results" / NAME
+        self.starts = 0
+        self._processes = set()
+        folder.mkdir(exist_ok=True)
+
+    def start(self, target="all"):
+        self.starts += 1
+        self.log = self.logs / f"{self.folder.name}.{self.starts}.log"
+        words = ["-s", ROOT / "Snakefile", "--cores", "2", target, "--configfile", self.config]
+        with self.log.open("w") as log:
+            self._snakemake = subprocess.Popen(
+                [sys.executable, "-m", "snakemake", *words],
+                cwd=self.folder,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._main = psutil.Process(self._snakemake.pid)
+        self._processes.add(self._main)
+
+    def is_alive(self):
+        return self._snakemake.poll() is None
+
+    def wait(self):
+        """The exit status and all that was printed."""
+        return self._snakemake.wait(PATIENCE_SECONDS), self.log.read_text(errors="replace")
+
+    def finish(self, target="all"):
+        self.start(target)
+        status, output = self.wait()
+        assert status == 0, f"{self.log}:\n{output[-3000:]}"
+
+    def command(self, *words):
+        return subprocess.run(
+            [sys.executable, "-m", "snaketune", *words, "--configfile", self.config],
+            cwd=self.folder,
+            env=os.environ | ENVIRONMENT,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+
+    def start_until(self, moment):
+        """False if the pipeline ended before the moment came."""
+        product = Product(self.store, moment.product)
+        before = files_under(product.folder)
+        seen, deadline = set(before), time.monotonic() + PATIENCE_SECONDS
+        self.start()
+        while self.is_alive() and not product.manifest_path.exists():
+            assert time.monotonic() < deadline, f"{self.log}: the pipeline hangs"
+            seen |= files_under(product.folder)
+            if len(seen) >= max(moment.files, len(before) + 1):
+                break
+            time.sleep(0.005 if seen else 0.02)
+        with suppress(subprocess.TimeoutExpired):
+            self._snakemake.wait(moment.delay)
+        if not self.is_alive():
+            assert self.wait()[0] == 0, f"{self.log}:\n{self.wait()[1][-3000:]}"
+        return self.is_alive()
+
+    def at_work(self):
+        """The attempts that are running, by product."""
+        products = products_in(self.store) if self.store.exists() else []
+        attempts = ((each, attempt) for each in products for attempt in each.attempts())
+        return {each: attempt for each, attempt in attempts if attempt["outcome"] == "running"}
+
+    def kill(self, victim):
+        """Strike, and wait for Snakemake to end. Orphans are left to go on."""
+        family = [self._main, *self._main.children(recursive=True)]
+        self._processes.update(family)
+        jobs = {attempt["pid"] for attempt in self.at_work().values()} if victim == "job" else ()
+        chosen, sent = {
+            "everything": (family, signal.SIGKILL),
+            "snakemake": (family[:1], signal.SIGKILL),
+            "job": ([each for each in family if each.pid in jobs] or family, signal.SIGKILL),
+            "SIGTERM": (family, signal.SIGTERM),
+            "Ctrl-C": (family, signal.SIGINT),
+        }[victim]
+        for process in chosen:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(sent)
+        self.wait()
+
+    def end_orphans(self):
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                for each in [*process.children(recursive=True), process]:
+                    each.kill()
+
+    def outcome(self):
+        """The adapter's and the weights' bytes, every reply, the scores and the loss curve."""
+        found = {
+            str(path.relative_to(self.results)): hash_file(path)
+            for name in ("adapter", "merged")
+            for path in (self.results / name).iterdir()
+            # A model card tells how long training took.
+            if path.name != "README.md"
+        }
+        for path in self.store.glob("generate-*/output/replies.jsonl"):
+            found[path.parents[1].name] = sorted(path.read_text().splitlines())
+        metrics = json.loads((self.results / "metrics.json").read_text())
+        losses = [(row.get("loss"), row.get("validation_loss")) for row in metrics["loss_curve"]]
+        return found | {"scores": metrics["sets"], "losses": losses}
+
+
+def files_under(folder):
+    return {Path(parent, name) for parent, _, names in os.walk(folder) for name in names}

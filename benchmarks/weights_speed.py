@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+from judging import finish, judge
 from weights_models import write_adapter, write_model
 
 from snaketune import files
@@ -34,7 +35,6 @@ base, adapter, output = sys.argv[1:]
 model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16")
 peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(output)
 """
-missed: list[str] = []
 
 
 class Run(NamedTuple):
@@ -60,7 +60,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
             parts = {"core": one_core, "memory": memory, "commands": commands, "peft": beside_peft}
             parts[part](Path(scratch), args)
-    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
+    finish()
 
 
 def one_core(scratch: Path, args: argparse.Namespace) -> None:
@@ -226,13 +226,6 @@ def remove(folder: Path) -> None:
 
 def gigabytes(folder: Path) -> str:
     return f"{sum(path.stat().st_size for path in folder.glob('*.safetensors')) / 1e9:.1f} GB"
-
-
-def judge(label: str, value: float, least: float | None = None, most: float | None = None) -> None:
-    target = f" (at least {least})" if least else f" (at most {most})" if most else ""
-    print(f"  {label}: {value:.2f}{target}", flush=True)
-    if (least and value < least) or (most and value > most):
-        missed.append(label)
 
 
 if __name__ == "__main__":

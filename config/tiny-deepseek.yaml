@@ -10,6 +10,8 @@ lora:
   alpha: 16
   targets: [gate_proj, up_proj, down_proj]
 train:
+  # From the cast, so that every stage feeds the next.
+  frozen_weights: bf16
   lr: 1e-2
   max_steps: 10
   samples_per_step: 8

@@ -73,12 +73,18 @@ class TrainConfig(Section):
     """The most tokens in one sample."""
     samples_per_step: PositiveInt = 32
     """Samples in one optimiser step, over all ranks."""
+    fp8_compute: bool = False
+    """Multiply by the frozen weights in fp8: faster, and a little less exact (`torch` engine)."""
 
     parallel: Parallel = Field(default_factory=Parallel)
     tokens_per_pass: PositiveInt | None = None
-    """Tokens that a rank packs into one forward pass. By default 4,096 on a GPU, 512 on the CPU."""
-    activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    """Tokens that a rank packs into one forward pass. By default what suits the device's memory."""
+    activation_checkpointing: bool | None = None
+    """Compute every layer again in the backward pass, or none. By default as memory demands."""
+    frozen_weights: Literal["fp8", "bf16"] | None = None
+    """Train an fp8 model from its download, or from the cast. By default `fp8` where it can be."""
+    compile: bool | None = None
+    """Compile the layers (`torch` engine). By default on in bf16 on an NVIDIA GPU."""
     offload_activations: bool = False
     """Checkpoint activations, and keep the checkpoints in host memory."""
     offload_parameters: bool = False
@@ -98,7 +104,8 @@ class TrainConfig(Section):
 
     def settings(self) -> dict[str, Any]:
         """What changes the adapter. `max_length` acts through the prepared samples."""
-        return self.model_dump(mode="json", include=_SETTINGS)
+        unused = set() if self.fp8_compute else {"fp8_compute"}
+        return self.model_dump(mode="json", include=_SETTINGS - unused)
 
     def options(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=_SETTINGS | {"max_length"})
@@ -115,4 +122,5 @@ _SETTINGS = {
     "epochs",
     "max_steps",
     "samples_per_step",
+    "fp8_compute",
 }

@@ -94,6 +94,20 @@ def _check_engine(config: Config, model: dict[str, Any]) -> None:
     for tracker in train.log_to:
         if not find_spec(tracker):
             raise UserError(f"train.log_to: {tracker} is not installed. Run `make trackers`.")
+    has_fast_paths = train.engine == "torch" and model.get("model_type") in FAMILIES
+    for key in ("fp8_compute", "compile"):
+        if getattr(train, key) and not has_fast_paths:
+            raise UserError(
+                f"train.{key} needs the torch engine and one of {', '.join(FAMILIES)}. "
+                "Leave it out."
+            )
+    if train.fp8_compute and (train.parallel.shard > 1 or train.offload_parameters):
+        raise UserError(
+            "train.fp8_compute does not work with train.parallel.shard or "
+            "train.offload_parameters. Leave one of them out."
+        )
+    if train.fp8_compute and config.resolved_precision != "bf16":
+        raise UserError("train.fp8_compute needs `precision: bf16`. Set that, or leave it out.")
     if train.engine == "torch":
         if train.parallel.zero:
             raise UserError("train.parallel.zero needs train.engine: colossalai. Leave it out.")

@@ -9,6 +9,7 @@ from snaketune.config.schema import Config
 from snaketune.config.training import LoraConfig
 from snaketune.errors import UserError
 from snaketune.files import read_json
+from snaketune.models.families import FAMILIES
 from snaketune.plan.graph import Graph
 from snaketune.plan.sources import Model
 from snaketune.store.local import describe_local
@@ -24,7 +25,7 @@ def add_train(
     graph: Graph, config: Config, store: Path, envs: Path, model: Model, bf16: Input, prepare: Step
 ) -> Step:
     inputs = {
-        "model": bf16,
+        "model": model.weights if _reads_download(config, model) else bf16,
         "train": prepare.output("train"),
         "validation": prepare.output("validation"),
     }
@@ -45,6 +46,17 @@ def add_train(
     )
     graph.link("adapter", step, "adapter")
     return graph.add("train", step)
+
+
+def _reads_download(config: Config, model: Model) -> bool:
+    """The layout has no say, so that it stays out of the key."""
+    can = config.train.engine == "torch" and model.config.get("model_type") in FAMILIES
+    if config.train.frozen_weights == "fp8" and not (can and model.is_fp8):
+        raise UserError(
+            "train.frozen_weights: fp8 needs the torch engine and an fp8 checkpoint of one of "
+            f"{', '.join(FAMILIES)}. Leave it out. To round a bf16 model, set train.fp8_compute."
+        )
+    return can and config.train.frozen_weights != "bf16"
 
 
 def settings_for(config: Config) -> dict[str, Any]:

@@ -1,14 +1,36 @@
 """Attention over packed samples, each of which sees only itself."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from snaketune.train.packing import Pass
 
 # cuDNN's kernel is left out: it builds a new plan for every sample length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# torch 2.11 takes grouped queries without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def has_varlen_kernel(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    if not (device.type == "cuda" and torch.version.cuda and dtype == torch.bfloat16):
+        return False
+    plain = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = getattr(config, "qk_nope_head_dim", 0) + getattr(config, "qk_rope_head_dim", plain)
+    fits = width % 8 == 0 and getattr(config, "v_head_dim", 0) <= width <= 256
+    return fits and not config.attention_dropout and torch.cuda.get_device_capability(device)[0] > 7
+
+
+def boundaries(batch: Pass, varlen: bool) -> dict[str, Any]:
+    """The keywords that transformers' attention layers hand on to `packed_attention`."""
+    if varlen:
+        return {"sample_bounds": batch.bounds, "longest_sample": batch.longest}
+    return {"sample_lengths": batch.lengths}
 
 
 def packed_attention(
@@ -18,25 +40,59 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    sample_lengths: tuple[int, ...],
     scaling: float,
+    sample_lengths: tuple[int, ...] = (),
+    sample_bounds: torch.Tensor | None = None,
+    longest_sample: int = 0,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """In the form of transformers' attention interface: heads come before tokens."""
+    if sample_bounds is None:
+        return _one_by_one(
+            query, key, value, sample_lengths, scaling, dropout, sliding_window
+        ), None
+    width = value.shape[-1]
+    # The kernel wants values as wide as keys, and latent attention's are narrower.
+    value = pad(value, (0, key.shape[-1] - width))
+    q, k, v = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
+    output: Any = varlen_attn(
+        q,
+        k,
+        v,
+        sample_bounds,
+        sample_bounds,
+        longest_sample,
+        longest_sample,
+        scale=scaling,
+        window_size=(sliding_window - 1 if sliding_window else -1, 0),
+        **_GROUPED,  # type: ignore[arg-type]
+    )
+    return output[None, ..., :width], None
+
+
+def _one_by_one(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    lengths: tuple[int, ...],
+    scaling: float,
+    dropout: float,
+    window: int | None,
+) -> torch.Tensor:
     if (repeats := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     outputs = []
-    samples = zip(*(x.split(sample_lengths, dim=2) for x in (query, key, value)), strict=True)
+    samples = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
     with sdpa_kernel(_BACKENDS):
         for q, k, v in samples:
-            mask = _window_mask(q.shape[2], sliding_window, q.device)
+            mask = _window_mask(q.shape[2], window, q.device)
             output = scaled_dot_product_attention(
                 q, k, v, mask, dropout, is_causal=mask is None, scale=scaling
             )
             outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1)
 
 
 def _window_mask(length: int, window: int | None, device: torch.device) -> torch.Tensor | None:

@@ -96,13 +96,13 @@ def place_weights(
 
 
 def _load(network: Decoder, checkpoint: Checkpoint, device: torch.device) -> None:
-    rotary, stored = network.model.rotary_emb, set(checkpoint.names)
+    rotary = network.model.rotary_emb
     # A router's bias decides between near ties, so it is never rounded.
     for buffer in network.buffers():
         buffer.data = buffer.data.float()
     network.to_empty(device=device)
     network.model.rotary_emb = type(rotary)(rotary.config)
-    is_tied = _HEAD not in stored and rotary.config.tie_word_embeddings
+    is_tied = _HEAD not in checkpoint.weights and rotary.config.tie_word_embeddings
     for path, module in network.named_modules():
         if isinstance(module, Update) or module is network.model.rotary_emb:
             continue
@@ -110,13 +110,13 @@ def _load(network: Decoder, checkpoint: Checkpoint, device: torch.device) -> Non
         for name, tensor in own:
             local, rows = _own_rows(tensor)
             if isinstance(module, StackedLinear):
-                experts, _, projection = path.rpartition(".")
-                for target, expert in zip(local, module.held[rows], strict=True):
-                    source = f"{experts}.{expert}.{projection}.weight"
-                    target.copy_(_read(checkpoint, stored, source, target.shape, slice(None)))
+                for target, source in zip(local, stored_names(path, module)[rows], strict=True):
+                    check_stored(checkpoint, source, target.shape)
+                    target.copy_(checkpoint.read(source))
             else:
                 source = _EMBEDDING if is_tied and name == _HEAD else name
-                local.copy_(_read(checkpoint, stored, source, tensor.shape, rows))
+                check_stored(checkpoint, source, tensor.shape)
+                local.copy_(checkpoint.read(source, rows))
     embedding, head = network.model.embed_tokens, network.lm_head
     if is_tied and embedding and head and not isinstance(head.weight, DTensor):
         head.weight = embedding.weight
@@ -131,14 +131,19 @@ def _own_rows(tensor: torch.Tensor) -> tuple[torch.Tensor, slice]:
     return local, slice(first, first + len(local))
 
 
-def _read(
-    checkpoint: Checkpoint, stored: set[str], name: str, shape: torch.Size, rows: slice
-) -> torch.Tensor:
-    if name not in stored:
+def stored_names(path: str, layer: nn.Module) -> list[str]:
+    """The checkpoint's names for a linear layer's weight, or for each of a stack's."""
+    if not isinstance(layer, StackedLinear):
+        return [f"{path}.weight"]
+    experts, _, projection = path.rpartition(".")
+    return [f"{experts}.{expert}.{projection}.weight" for expert in layer.held]
+
+
+def check_stored(checkpoint: Checkpoint, name: str, shape: torch.Size) -> None:
+    if name not in checkpoint.weights:
         raise UserError(f"{checkpoint.folder} lacks {name}, which its config.json calls for.")
     if checkpoint.shape(name) != tuple(shape):
         raise UserError(
             f"{name} in {checkpoint.folder} has shape {list(checkpoint.shape(name))}, but its "
             f"config.json calls for {list(shape)}."
         )
-    return checkpoint.read(name, rows)

@@ -6,6 +6,9 @@ Beside a tensor NAME stand AdamW's moments, `NAME:exp_avg` and `NAME:exp_avg_sq`
 
 import logging
 import shutil
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from safetensors.torch import save_file
 
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing, write_json
+from snaketune.train.adapter import Factor
 from snaketune.train.engine import MOMENTS, Engine, rank_in, size_of, total, world
 from snaketune.train.spec import Spec
 
@@ -28,36 +32,66 @@ class Checkpoints:
     def __init__(self, spec: Spec, engine: Engine) -> None:
         self._folder, self._engine = spec.state / "checkpoints", engine
         self._keep, self._scored = spec.keep_checkpoints, spec.scored_steps
-        self._rank = rank_in(world())
+        self._rank, self._ranks = rank_in(world()), size_of(world())
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._publishing: Future[None] | None = None
 
-    def save(self, step: int, seconds: float) -> None:
-        # A name of its own: over NFS, a reused one could still lead into the last checkpoint.
-        unfinished = self._folder / f"unfinished-{step}"
+    def begin(self, step: int, seconds: float) -> None:
+        """Copy the state to host memory, from where a thread writes it while training goes on."""
+        self.finish()
         if self._rank == 0:
             for abandoned in self._folder.glob("unfinished-*"):
                 shutil.rmtree(abandoned)
-            unfinished.mkdir(parents=True)
+            self._unfinished(step).mkdir(parents=True)
         owned = {id(factor) for factor in self._engine.owned_factors()}
-        tensors: dict[str, torch.Tensor] = {}
+        copies = []
         for factor in self._engine.factors:
             for suffix, value in zip(_SUFFIXES, self._engine.state(factor), strict=True):
                 if id(factor) in owned:
-                    slices = factor.split(value.cpu()).items()
-                    tensors |= {name + suffix: piece.clone() for name, piece in slices}
+                    copies.append((factor, suffix, value.to("cpu", copy=True)))
         _barrier()
-        written = {}
-        if tensors:
-            name = f"rank-{self._rank}.safetensors"
-            with replacing(unfinished / name) as partial:
-                save_file(tensors, partial)
-                written[name] = hash_file(partial)
-        files = {name: digest for part in _from_all(written) for name, digest in part.items()}
+        self._writing = self._writer.submit(self._write, step, copies)
         if self._rank == 0:
-            record = {"format": FORMAT, "step": step, "seconds": seconds, "files": files}
-            write_json(unfinished / "checkpoint.json", record)
-            unfinished.rename(self._path(step))
-            for old in set(self._steps()[: -self._keep]).difference(self._scored):
-                shutil.rmtree(self._path(old))
+            self._publishing = self._writer.submit(self._publish, step, seconds, self._writing)
+
+    def finish(self) -> None:
+        """Wait for the checkpoint that was begun. Every rank calls this."""
+        if writing := self._writing:
+            self._writing = None
+            writing.result()
+            _barrier()
+            if self._publishing:
+                self._publishing.result()
+
+    def _write(self, step: int, copies: list[tuple[Factor, str, torch.Tensor]]) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        hashes, name = {}, f"rank-{self._rank}.safetensors"
+        while copies:
+            factor, suffix, value = copies.pop()
+            tensors |= {key + suffix: piece.clone() for key, piece in factor.split(value).items()}
+        if tensors:
+            with replacing(self._unfinished(step) / name) as partial:
+                save_file(tensors, partial)
+                hashes[name] = hash_file(partial)
+        write_json(self._unfinished(step) / f"written-{self._rank}.json", hashes)
+
+    def _publish(self, step: int, seconds: float, own_part: Future[None]) -> None:
+        """Ranks report through files, since only the training thread may use collectives."""
+        own_part.result()
+        folder = self._unfinished(step)
+        while len(notes := sorted(folder.glob("written-*.json"))) < self._ranks:
+            if not threading.main_thread().is_alive():
+                return
+            time.sleep(0.02)
+        files = {name: digest for note in notes for name, digest in read_json(note).items()}
+        record = {"format": FORMAT, "step": step, "seconds": seconds, "files": files}
+        write_json(folder / "checkpoint.json", record)
+        for note in notes:
+            note.unlink()
+        folder.rename(self._path(step))
+        for old in set(self._steps()[: -self._keep]).difference(self._scored):
+            shutil.rmtree(self._path(old))
 
     def resume(self) -> tuple[int, float]:
         """Restore the newest whole checkpoint. Returns its step and seconds, or zeros."""
@@ -88,6 +122,10 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
+    def _unfinished(self, step: int) -> Path:
+        # A name of its own: over NFS, a reused one could still lead into the last checkpoint.
+        return self._folder / f"unfinished-{step}"
+
     def _steps(self) -> list[int]:
         return sorted(int(path.name.removeprefix("step-")) for path in self._folder.glob("step-*"))
 
@@ -97,7 +135,7 @@ class Checkpoints:
     def _is_whole(self, step: int) -> bool:
         """Each rank hashes a share of the files, and all reach the same verdict."""
         try:
-            share = list(self._record(step)["files"].items())[self._rank :: size_of(world())]
+            share = list(self._record(step)["files"].items())[self._rank :: self._ranks]
             faults = sum(hash_file(self._path(step) / name) != digest for name, digest in share)
         except (UserError, FileNotFoundError):
             faults = 1

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 import torch.distributed as dist
 
+from snaketune.models.anatomy import Anatomy
 from snaketune.train.adapter import AdaptedLayers, Factor
 from snaketune.train.packing import Pass
 from snaketune.train.spec import Spec
@@ -24,7 +25,9 @@ class Engine(ABC):
     """The ranks that hold the same layers, each with samples of its own."""
     replica_group: Group
     """Those of them that also hold the same experts."""
-    can_pack: bool = True
+    model_shape: Anatomy | None
+    tokens_per_pass: int
+    """0 gives each sample a pass of its own."""
     least_passes: int = 1
 
     @abstractmethod
@@ -42,8 +45,8 @@ class Engine(ABC):
     def gradient_norm(self) -> float:
         """Over the whole adapter, with each tensor counted once."""
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        for factor in self.owned_factors():
-            squares += self.gradient(factor).norm().double().square()
+        if gradients := [self.gradient(factor) for factor in self.owned_factors()]:
+            squares += torch.stack(torch._foreach_norm(gradients)).double().square().sum()
         return total(squares) ** 0.5
 
     def step(self, lr: float, gradient_scale: float) -> None:
@@ -89,6 +92,7 @@ def new_optimiser(factors: list[Factor], spec: Spec) -> torch.optim.AdamW:
         lr=spec.lr,
         betas=(first, second),
         weight_decay=spec.weight_decay,
+        fused=factors[0].parameter.is_cuda,
     )
 
 
@@ -101,7 +105,7 @@ def restore_parameter(
     if moments:
         placed = (moment.to(target.device, copy=True) for moment in moments)
         optimiser.state[target] = dict(zip(MOMENTS, placed, strict=True))
-        optimiser.state[target]["step"] = torch.tensor(float(step))
+        optimiser.state[target]["step"] = torch.tensor(float(step), device=target.device)
 
 
 def total(value: torch.Tensor) -> float:

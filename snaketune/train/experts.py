@@ -1,54 +1,23 @@
-"""Routed experts: stacked weights, grouped matmuls, and all-to-all between ranks."""
+"""Routed experts: stacked weights, grouped matmuls, and all-to-all between ranks.
+
+Recomputation stops at the last tensor that the backward pass needs. The routing weights are
+applied before the down projection, and nothing from there on saves a tensor, so that projection
+and the way back are never computed twice.
+"""
 
 from collections.abc import Callable
-from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.nn.functional import all_to_all_single
-from torch.nn.functional import linear, pad
 
-from snaketune.train.lora import Update
+from snaketune.train.fp8 import Fp8Weight
+from snaketune.train.fusion import fused
+from snaketune.train.groups import Groups, Sorting
+from snaketune.train.lora import Update, updates_of_one_input
 
-# The grouped kernel needs rows that start on 16 bytes.
-_ALIGNMENT = 8
-
-
-class Groups:
-    """Multiplies rows that are sorted by expert, each run of them by its own expert's matrix."""
-
-    def __init__(self, counts: torch.Tensor) -> None:
-        self._counts = counts
-
-    def __call__(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        return self.grouped(x, matrices) if _has_kernel(x) else self.looped(x, matrices)
-
-    def grouped(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        _, outputs, inputs = matrices.shape
-        if inputs % _ALIGNMENT or outputs % _ALIGNMENT:
-            x = pad(x, (0, -inputs % _ALIGNMENT))
-            matrices = pad(matrices, (0, -inputs % _ALIGNMENT, 0, -outputs % _ALIGNMENT))
-        return torch._grouped_mm(x, matrices.transpose(1, 2), offs=self._ends)[:, :outputs]
-
-    def looped(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        # Empty runs stay in, so that an idle expert's gradient is zero rather than missing.
-        runs = zip(x.split(self._sizes), matrices.unbind(), strict=True)
-        return torch.cat([linear(rows, matrix) for rows, matrix in runs])
-
-    @cached_property
-    def _ends(self) -> torch.Tensor:
-        return self._counts.cumsum(0, dtype=torch.int32)
-
-    @cached_property
-    def _sizes(self) -> list[int]:
-        return self._counts.tolist()
-
-
-def _has_kernel(x: torch.Tensor) -> bool:
-    if not (x.is_cuda and x.dtype == torch.bfloat16 and len(x) and torch.version.cuda):
-        return False
-    return torch.cuda.get_device_capability(x.device) >= (8, 0)
+Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class StackedLinear(nn.Module):
@@ -58,11 +27,28 @@ class StackedLinear(nn.Module):
         super().__init__()
         self.held = held
         self.weight = nn.Parameter(torch.empty(len(held), outputs, inputs, dtype=dtype), False)
+        self.fp8: Fp8Weight | None = None
+        """Takes the place of `weight`."""
         self.update: Update | None = None
 
-    def forward(self, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        y = groups(x, self.weight)
-        return y if self.update is None else y + self.update(x, groups)
+    def frozen(self, x: torch.Tensor, groups: Groups) -> torch.Tensor:
+        return _FrozenProduct.apply(x, self, groups)
+
+    def multiply(self, x: torch.Tensor, groups: Groups, backward: bool) -> torch.Tensor:
+        if self.fp8:
+            return self.fp8.multiply_groups(x, groups, backward)
+        return groups(x, self.weight.mT if backward else self.weight)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, layer: StackedLinear, groups: Groups) -> torch.Tensor:
+        ctx.layer, ctx.groups = layer, groups
+        return layer.multiply(x.detach(), groups, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.layer.multiply(gradient, ctx.groups, backward=True), None, None
 
 
 class Experts(nn.Module):
@@ -73,7 +59,7 @@ class Experts(nn.Module):
         count: int,
         hidden: int,
         width: int,
-        activation: Callable[[torch.Tensor], torch.Tensor],
+        activation: Activation,
         dtype: torch.dtype,
         group: dist.ProcessGroup | None,
     ) -> None:
@@ -88,38 +74,72 @@ class Experts(nn.Module):
 
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """For each token, the weighted sum of its chosen experts' outputs."""
-        tokens, choices = chosen.shape
-        flat = chosen.flatten()
-        order = flat.argsort(stable=True)
+        flat, sorting = chosen.flatten(), Sorting.by(chosen)
         counts = flat.new_zeros(self.count).scatter_add_(0, flat, torch.ones_like(flat))
-        rows = x.index_select(0, order // choices)
-        rows = self._exchange(rows, counts, self.group) if self.group else self._run(rows, counts)
-        rows = rows.index_select(0, order.argsort()).view(tokens, choices, -1)
-        return (rows * weights.unsqueeze(-1)).sum(dim=1).to(x.dtype)
+        weights = weights.reshape(-1, 1).index_select(0, sorting.order)
+        if not self.group:
+            return self._run(x, sorting, weights, counts)
+        (rows,) = sorting.spread(x, readers=1)
+        return sorting.collect(self._exchange(rows, weights, counts, self.group))
 
-    def _run(self, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        groups = Groups(counts)
-        inner = self.activation(self.gate_proj(rows, groups)) * self.up_proj(rows, groups)
-        return self.down_proj(inner, groups)
+    def _run(
+        self, x: torch.Tensor, sorting: Sorting, weights: torch.Tensor, counts: torch.Tensor
+    ) -> torch.Tensor:
+        groups, inward = Groups(counts), (self.gate_proj, self.up_proj)
+        updates = [layer.update for layer in inward]
+        rows = sorting.spread(x, readers=2 + any(updates))
+        frozen = [layer.frozen(rows[index], groups) for index, layer in enumerate(inward)]
+        added = updates_of_one_input(updates, rows[-1], groups)
+        inner = _gated(*frozen, *added, weights, self.activation)
+        del frozen, added, rows
+        update = [self.down_proj.update(inner, groups)] if self.down_proj.update else []
+        return sorting.collect(self.down_proj.frozen(inner, groups), *update)
 
     def _exchange(
-        self, rows: torch.Tensor, counts: torch.Tensor, group: dist.ProcessGroup
+        self,
+        rows: torch.Tensor,
+        weights: torch.Tensor,
+        counts: torch.Tensor,
+        group: dist.ProcessGroup,
     ) -> torch.Tensor:
-        """Send rows to their experts' ranks and back: three collectives, whatever the routing."""
+        """Send rows to their experts' ranks and back: four collectives, whatever the routing."""
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=group)
         by_rank = torch.stack([counts, arriving]).view(2, group.size(), -1)
         sent, received = by_rank.sum(dim=2).tolist()
-        rows = _send(rows, sent, received, group)
+        rows, weights = (_Send.apply(x, sent, received, group) for x in (rows, weights))
         # Rows arrive sorted by sender, and the matmuls need them sorted by expert.
         experts = torch.arange(by_rank.shape[2], device=rows.device).repeat(group.size())
-        order = experts.repeat_interleave(arriving, output_size=len(rows)).argsort(stable=True)
-        rows = self._run(rows.index_select(0, order), by_rank[1].sum(dim=0))
-        return _send(rows.index_select(0, order.argsort()), received, sent, group)
+        sorting = Sorting.by(experts.repeat_interleave(arriving, output_size=len(rows))[:, None])
+        weights = weights.index_select(0, sorting.order)
+        rows = self._run(rows, sorting, weights, by_rank[1].sum(dim=0))
+        return _Send.apply(rows, received, sent, group)
 
 
-def _send(
-    rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
+@fused
+def _gated(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    gate_update: torch.Tensor | None,
+    up_update: torch.Tensor | None,
+    weights: torch.Tensor,
+    activation: Activation,
 ) -> torch.Tensor:
-    arrived = rows.new_empty(sum(received), rows.shape[1])
-    return all_to_all_single(arrived, rows, received, sent, group)
+    gate = gate if gate_update is None else gate + gate_update
+    up = up if up_update is None else up + up_update
+    return (activation(gate) * up * weights).to(gate.dtype)
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
+    ) -> torch.Tensor:
+        ctx.way_back = (received, sent, group)
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _Send.apply(gradient, *ctx.way_back), None, None, None

@@ -22,9 +22,8 @@ def held_out_loss(
     loaded = load_model(model, device, DTYPES[precision], trust_remote_code)
     network = WholeModel(loaded.requires_grad_(False))
     capacity = default_tokens_per_pass(device) if network.can_pack else 0
-    summed = sum(
-        float(network(batch)) for batch in pack(samples, range(len(samples)), device, capacity)
-    )
+    passes = pack(samples, range(len(samples)), capacity)
+    summed = sum(float(network(batch.to(device))) for batch in passes)
     if not math.isfinite(summed):
         raise UserError(f"The model in {model} gives a loss of {summed} on the validation samples.")
     return summed / int(samples.trained_counts.sum())

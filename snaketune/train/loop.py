@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 import torch
@@ -16,10 +17,11 @@ from snaketune.train.adapter import first_value, write_adapter
 from snaketune.train.checkpoints import Checkpoints
 from snaketune.train.engine import Engine, rank_in, size_of, total, world
 from snaketune.train.metrics import Metrics, Row
-from snaketune.train.packing import Pass, default_tokens_per_pass, pack
+from snaketune.train.packing import Pass, pack
 from snaketune.train.profiling import profiler
 from snaketune.train.schedule import Schedule, seed_for
 from snaketune.train.spec import Spec
+from snaketune.train.throughput import Throughput, summarise
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,9 @@ class Loop:
         self.samples, self.validation = Samples(spec.train), Samples(spec.validation)
         self.schedule = Schedule(spec, len(self.samples))
         self.checkpoints = Checkpoints(spec, engine)
+        self._throughput = Throughput(engine.model_shape, spec.lora, engine.device)
+        self._packer = ThreadPoolExecutor(1)
+        self._packed_ahead: dict[int, Future[list[Pass]]] = {}
         self.is_leader = rank_in(world()) == 0
         self.done, self.seconds = self.checkpoints.resume()
         if not self.done:
@@ -50,26 +55,25 @@ class Loop:
                 self.progress = held.enter_context(Progress("train", last, "step", self.done))
             if not self.done:
                 self._record({"step": 0} | self.validate())
+            held.callback(self._packer.shutdown)
             for step in range(self.done + 1, last + 1):
                 row = self.train_step(step)
                 tracer.step()
                 if step % validate_every == 0 or step == last:
                     row |= self.validate()
                 self._record(row)
+                self.done = step
                 stops = step < last and must_stop()
-                if (
-                    stops
-                    or step % spec.checkpoint_every_steps == 0
-                    or step in (*spec.scored_steps, last)
-                ):
+                is_due = step % spec.checkpoint_every_steps == 0 or step in spec.scored_steps
+                if stops or is_due or step == last:
                     self.seconds = time.monotonic() - started
                     if self.is_leader:
                         self.metrics.settle()
-                    self.checkpoints.save(step, self.seconds)
-                self.done = step
+                    self.checkpoints.begin(step, self.seconds)
                 if stops:
-                    return False
-        return True
+                    break
+            self.checkpoints.finish()
+        return self.done == last
 
     def train_step(self, step: int) -> Row:
         """A step's samples and its loss are the same for any number of ranks."""
@@ -81,15 +85,11 @@ class Loop:
         )
         lr = self.schedule.lr(step)
         self.engine.step(lr, min(1.0, self.spec.max_grad_norm / (norm + 1e-6)))
-        tokens = int(self.samples.lengths[self.schedule.samples(step)].sum())
-        return {
-            "step": step,
-            "loss": loss,
-            "lr": lr,
-            "grad_norm": norm,
-            "tokens": tokens,
-            "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
-        }
+        if self.engine.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - started
+        speed = self._throughput.figures(self.samples, self.schedule.samples(step), seconds)
+        return {"step": step, "loss": loss, "lr": lr, "grad_norm": norm} | speed
 
     def backward(self, step: int) -> float:
         """Compute a step's gradients. Returns its mean loss over trained tokens."""
@@ -97,13 +97,18 @@ class Loop:
         trained_tokens = int(self.samples.trained_counts[chosen].sum())
         # Seeded anew each step, so that dropout repeats after a resume.
         torch.manual_seed(seed_for(self.spec.seed, "dropout", step, rank_in(world())))
-        summed = self.engine.backward(self._passes(self.samples, chosen), trained_tokens)
+        ahead = self._packed_ahead.pop(step, None)
+        passes = ahead.result() if ahead else self._passes(self.samples, chosen)
+        following = self.schedule.samples(step + 1)
+        self._packed_ahead = {step + 1: self._packer.submit(self._passes, self.samples, following)}
+        summed = self.engine.backward(self._on_device(passes), trained_tokens)
         return total(summed) / trained_tokens
 
     def validate(self) -> Row:
         if not len(self.validation):
             return {}
-        summed = self.engine.evaluate(self._passes(self.validation, range(len(self.validation))))
+        passes = self._passes(self.validation, range(len(self.validation)))
+        summed = self.engine.evaluate(self._on_device(passes))
         loss = total(summed) / int(self.validation.trained_counts.sum())
         self._check_finite(f"The validation loss is {loss}", loss)
         return {"validation_loss": loss}
@@ -125,23 +130,19 @@ class Loop:
             "validation_loss_start": losses[0],
             "validation_loss_end": losses[-1],
         }
-        write_json(spec.output / "summary.json", summary)
+        write_json(spec.output / "summary.json", summary | summarise(self.metrics.rows))
 
     def _passes(self, samples: Samples, chosen: Sequence[int]) -> list[Pass]:
-        engine = self.engine
-        capacity = self.spec.tokens_per_pass or default_tokens_per_pass(engine.device)
-        return pack(
-            samples,
-            chosen,
-            engine.device,
-            capacity if engine.can_pack else 0,
-            rank_in(engine.data_group),
-            size_of(engine.data_group),
-            engine.least_passes,
-        )
+        engine, group = self.engine, self.engine.data_group
+        shares = (rank_in(group), size_of(group), engine.least_passes)
+        return pack(samples, chosen, engine.tokens_per_pass, *shares)
+
+    def _on_device(self, passes: list[Pass]) -> list[Pass]:
+        return [batch.to(self.engine.device) for batch in passes]
 
     def _check_finite(self, finding: str, value: float) -> None:
         if not math.isfinite(value):
+            self.checkpoints.finish()
             newest = self.checkpoints.newest()
             kept = (
                 f"The last good checkpoint is {newest}" if newest else "No checkpoint was due yet"
@@ -154,4 +155,8 @@ class Loop:
         self.metrics.add(row)
         if "loss" in row:
             note = f"loss {row['loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
+            if "flop_use" in row:
+                note += f", {row['flop_use']:.0%} of peak FLOP/s"
+            if "peak_memory_gib" in row:
+                note += f", {row['peak_memory_gib']:.1f} GiB"
             self.progress.advance(note=note)

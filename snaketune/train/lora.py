@@ -21,7 +21,22 @@ class Update(nn.Module):
 
     def forward(self, x: torch.Tensor, multiply: Any = linear) -> torch.Tensor:
         x = dropout(x, self.dropout, self.training)
-        return multiply(multiply(x, self.a.to(x.dtype)) * self.scale, self.b.to(x.dtype))
+        return self.widen(multiply(x, self.a.to(x.dtype)), multiply)
+
+    def widen(self, narrow: torch.Tensor, multiply: Any) -> torch.Tensor:
+        return multiply(narrow * self.scale, self.b.to(narrow.dtype))
+
+
+def updates_of_one_input(
+    updates: list[Update | None], x: torch.Tensor, multiply: Any
+) -> list[torch.Tensor | None]:
+    """Reads `x` once, and writes its gradient once, unless each update draws its own dropout."""
+    present = [update for update in updates if update is not None]
+    if len(present) < len(updates) or present[0].dropout:
+        return [None if update is None else update(x, multiply) for update in updates]
+    joined = multiply(x, torch.cat([update.a for update in present], dim=-2).to(x.dtype))
+    narrow = joined.chunk(len(present), dim=-1)
+    return [update.widen(part, multiply) for update, part in zip(present, narrow, strict=True)]
 
 
 def adapt_linear(layer: nn.Module, outputs: int, inputs: int, lora: Lora) -> None:

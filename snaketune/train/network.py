@@ -12,8 +12,9 @@ from torch.autograd.graph import save_on_cpu
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from snaketune.train.attention import boundaries
+from snaketune.train.loss import summed_loss
 from snaketune.train.packing import Pass
-from snaketune.train.spec import Spec
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ class Decoder(nn.Module):
     """A model of a known family, or one pipeline stage of it, under the checkpoint's names."""
 
     can_pack = True
+    uses_varlen = False
+    """Whether attention takes a whole pass in one kernel."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -52,13 +55,13 @@ class Decoder(nn.Module):
                 hidden,
                 attention_mask=None,
                 position_embeddings=rotation,
-                sample_lengths=batch.lengths,
+                **boundaries(batch, self.uses_varlen),
             )
             hidden = output[0] if isinstance(output, tuple) else output
         if self.lm_head is None:
             return hidden
-        logits = self.lm_head(self.model.norm(hidden[0].index_select(0, batch.predictors)))
-        return cross_entropy(logits.float(), batch.targets, reduction="sum")
+        trained = self.model.norm(hidden.flatten(0, -2).index_select(0, batch.predictors))
+        return summed_loss(trained, self.lm_head.weight, batch.targets)
 
 
 class WholeModel(nn.Module):
@@ -101,11 +104,10 @@ class WholeModel(nn.Module):
 Network = Decoder | WholeModel
 
 
-def checkpoint_activations(network: Network, spec: Spec) -> None:
-    """If the run asks for it, keep only each block's input for the backward pass."""
-    if spec.activation_checkpointing or spec.offload_activations:
-        for block in network.blocks:
-            block.forward = partial(_recomputed, block.forward, spec.offload_activations)
+def recompute_blocks(network: Network, count: int, offload: bool) -> None:
+    """Of the first blocks, keep only the input for the backward pass."""
+    for block in network.blocks[:count]:
+        block.forward = partial(_recomputed, block.forward, offload)
 
 
 def _recomputed(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,23 @@ class Pass:
     positions: torch.Tensor
     """They restart at 0 with each sample."""
     lengths: tuple[int, ...]
+    bounds: torch.Tensor
+    """Where each sample starts, and where the last one ends."""
+    longest: int
+    """Of the whole data set, so that it changes no compiled graph."""
     predictors: torch.Tensor
     """The places whose next token carries loss."""
     targets: torch.Tensor
+
+    def to(self, device: torch.device) -> "Pass":
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, torch.Tensor)}
+        moved: dict[str, Any] = {name: x.to(device) for name, x in tensors.items()}
+        return replace(self, **moved)
 
 
 def pack(
     samples: Samples,
     chosen: Sequence[int],
-    device: torch.device,
     tokens_per_pass: int,
     rank: int = 0,
     ranks: int = 1,
@@ -37,7 +46,8 @@ def pack(
     shares = [_fill(share, lengths, tokens_per_pass) for share in _balance(lengths, ranks)]
     count = max(least_passes, *map(len, shares))
     groups = shares[rank] + [[]] * (count - len(shares[rank]))
-    return [_join(samples, group, device) for group in groups]
+    longest = max(2, int(samples.lengths.max()))
+    return [_join(samples, group, longest) for group in groups]
 
 
 def default_tokens_per_pass(device: torch.device) -> int:
@@ -69,7 +79,7 @@ def _fill(share: list[int], lengths: dict[int, int], capacity: int) -> list[list
     return groups
 
 
-def _join(samples: Samples, group: list[int], device: torch.device) -> Pass:
+def _join(samples: Samples, group: list[int], longest: int) -> Pass:
     # An idle rank runs two tokens that carry no loss.
     rows = [samples[index] for index in group] or [(np.zeros(2, np.int64), np.zeros(2, np.bool_))]
     tokens = np.concatenate([tokens for tokens, _ in rows])
@@ -77,9 +87,11 @@ def _join(samples: Samples, group: list[int], device: torch.device) -> Pass:
     trained = np.flatnonzero(np.concatenate([trained for _, trained in rows]))
     lengths = tuple(len(tokens) for tokens, _ in rows)
     return Pass(
-        tokens=torch.from_numpy(tokens)[None].to(device),
-        positions=torch.cat([torch.arange(length) for length in lengths])[None].to(device),
+        tokens=torch.from_numpy(tokens)[None],
+        positions=torch.from_numpy(np.concatenate([np.arange(length) for length in lengths]))[None],
         lengths=lengths,
-        predictors=torch.from_numpy(trained - 1).to(device),
-        targets=torch.from_numpy(tokens[trained]).to(device),
+        bounds=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
+        longest=longest,
+        predictors=torch.from_numpy(trained - 1),
+        targets=torch.from_numpy(tokens[trained]),
     )

@@ -43,7 +43,7 @@ class Schedule:
         return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int) -> NDArray[np.intp]:
     # NumPy promises a bit generator's raw stream across versions, but not `permutation`'s.
     return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")

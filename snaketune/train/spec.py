@@ -56,7 +56,9 @@ class Spec:
     cores: int
     parallel: Layout
     tokens_per_pass: int | None
-    activation_checkpointing: bool
+    activation_checkpointing: bool | None
+    frozen_weights: str | None
+    compile: bool | None
     offload_activations: bool
     offload_parameters: bool
     collective_timeout_seconds: int
@@ -66,6 +68,7 @@ class Spec:
     checkpoint_every_steps: int
     keep_checkpoints: int
 
+    fp8_compute: bool = False
     start: Path | None = None
     """An adapter to go on from."""
     packages: Path | None = None
@@ -79,6 +82,15 @@ class Spec:
     @property
     def logs(self) -> Path:
         return self.state / "logs"
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.parallel.shard > 1 or self.offload_parameters
+
+    @property
+    def keeps_fp8(self) -> bool:
+        """Whether weights that are stored in fp8 stay so. FSDP gets them as the cast's bf16."""
+        return self.engine == "torch" and self.frozen_weights != "bf16" and not self.uses_fsdp
 
     @classmethod
     def from_job(cls, job: Job) -> Self:

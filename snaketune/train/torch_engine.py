@@ -6,38 +6,52 @@ whole what it uses, and its gradients are summed once a step.
 """
 
 import math
+import os
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+from snaketune.devices import DTYPES
+from snaketune.models.anatomy import anatomy_of
 from snaketune.train.adapter import factors
+from snaketune.train.attention import has_varlen_kernel
+from snaketune.train.blocks import run_in_halves
 from snaketune.train.building import build_network, place_weights
 from snaketune.train.engine import Engine, new_optimiser, size_of, world
 from snaketune.train.experts import Experts
-from snaketune.train.network import checkpoint_activations
+from snaketune.train.fitting import fit_to_device, wants_fusion
+from snaketune.train.fp8_loading import load_fp8
+from snaketune.train.fusion import set_fusion
+from snaketune.train.memory import Memory
+from snaketune.train.network import Decoder, recompute_blocks
 from snaketune.train.packing import Pass
 from snaketune.train.spec import Spec
 from snaketune.weights.checkpoint import Checkpoint
 
 
 class TorchEngine(Engine):
-    def __init__(self, spec: Spec, device: torch.device) -> None:
+    def __init__(
+        self, spec: Spec, device: torch.device, checkpoint: Checkpoint | None = None
+    ) -> None:
         self.device = device
+        _avoid_fragmentation(device)
         self.data_group = self.replica_group = world()
         expert_group = None
         if spec.parallel.experts > 1:
             mesh = self._mesh(spec.parallel.experts)
             self.replica_group, expert_group = mesh.get_group("outer"), mesh.get_group("inner")
 
-        checkpoint = Checkpoint(spec.model)
+        checkpoint = checkpoint or Checkpoint(spec.model)
         self.network, self.layers = build_network(spec, checkpoint, expert_group)
-        checkpoint_activations(self.network, spec)
-        if spec.parallel.shard > 1 or spec.offload_parameters:
+        self.model_shape = anatomy_of(checkpoint.config)
+        self._choose_paths(spec, checkpoint)
+        if spec.uses_fsdp:
             self._shard(spec)
+        elif isinstance(self.network, Decoder) and (spec.keeps_fp8 or spec.fp8_compute):
+            load_fp8(self.network, checkpoint, device, spec.fp8_compute)
         place_weights(self.network, checkpoint, device, spec.offload_parameters)
-        self.can_pack = self.network.can_pack
         self.factors = list(factors(self.network.named))
         self.optimiser = new_optimiser(self.factors, spec)
 
@@ -59,6 +73,25 @@ class TorchEngine(Engine):
     def evaluate(self, passes: list[Pass]) -> torch.Tensor:
         self.network.eval()
         return torch.stack([self.network(batch) for batch in passes]).double().sum()
+
+    def _choose_paths(self, spec: Spec, checkpoint: Checkpoint) -> None:
+        network, device, is_compiled = self.network, self.device, False
+        if isinstance(network, Decoder):
+            dtype = DTYPES[spec.precision]
+            network.uses_varlen = has_varlen_kernel(network.model.config, device, dtype)
+            is_compiled = wants_fusion(spec, device, network.uses_varlen)
+        set_fusion(is_compiled)
+        shape = self.model_shape
+        memory = Memory(spec, shape, checkpoint.is_fp8, is_compiled) if shape else None
+        self.fit = fit = fit_to_device(spec, device, memory, len(network.blocks))
+        self.tokens_per_pass = fit.tokens_per_pass if network.can_pack else 0
+        # Offloading wraps whole blocks: a compiled half would send its weights to the host too.
+        if spec.offload_activations or not isinstance(network, Decoder):
+            if isinstance(network, Decoder):
+                run_in_halves(network, 0)
+            recompute_blocks(network, fit.recomputed_layers, spec.offload_activations)
+        else:
+            run_in_halves(network, fit.recomputed_layers)
 
     def _mesh(self, *sizes: int) -> DeviceMesh:
         """All ranks as (outer, inner) or (outer, middle, inner), given all sizes but the first."""
@@ -85,3 +118,10 @@ class TorchEngine(Engine):
         group = self._mesh(shard)["inner"]
         for module in [*self.network.blocks, self.network]:
             shard_over(module, group)
+
+
+def _avoid_fragmentation(device: torch.device) -> None:
+    """Passes and routing vary in size, which would leave the allocator with unusable blocks."""
+    is_users_choice = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if device.type == "cuda" and torch.version.cuda and not is_users_choice:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

@@ -71,6 +71,22 @@ class Checkpoint:
                 bits[row - start : row - start + len(strip)] = strip
         return tensor[rows].clone() if rows is not None and len(shape) == 1 else tensor
 
+    def block(self, name: str) -> tuple[int, int] | None:
+        """The height and width of the blocks that share a scale, if there is such an fp8 weight."""
+        scale = self.weights[name].scale if name in self.weights else None
+        return scale and (scale.blocks.height, scale.blocks.width)
+
+    def read_fp8(self, name: str) -> "tuple[torch.Tensor, torch.Tensor]":
+        """An fp8 matrix's bytes, and its grid of scales in fp32."""
+        import torch
+
+        weight = self._weight(name)
+        assert weight.scale
+        codes = np.empty(weight.stored.shape, np.uint8)
+        for row, strip in weight.strips():
+            codes[row : row + len(strip)] = strip
+        return torch.from_numpy(codes), torch.from_numpy(weight.scale.grid().copy())
+
     def _weight(self, name: str) -> Weight:
         if name not in self.weights:
             raise UserError(f"{self.folder} has no tensor {name}. Is config.json this model's?")

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 class Bench:
     def __init__(self, folder, tiny_deepseek):
         self.folder, self._deepseek = folder, tiny_deepseek
+        self._peft_models = {}
         self.samples = toys.write_samples(folder / "samples")
         self.model, self.reference = cache(self._model), cache(self._reference)
 
@@ -28,7 +29,7 @@ class Bench:
         return toys.write_model(self.folder / kind, kind)
 
     def _reference(self, kind):
-        model = reference.peft_model(self.model(kind))
+        model = self._peft_models[kind] = reference.peft_model(self.model(kind))
         model.save_pretrained(self.folder / f"{kind}-start", save_embedding_layers=False)
         return reference.train(model, toys.make_job(self.model(kind), self.samples, self.folder))
 
@@ -48,13 +49,17 @@ class Bench:
         """Every rank's gradients, ten losses and the validation loss, within 1e-4."""
         expected = self.reference(kind)
         for step in recording.RECORDED_STEPS:
-            seen = set()
+            seen, values = set(), {}
+            for file in output.glob(f"values-{step}-*"):
+                values |= load_file(file)
+            job = toys.make_job(self.model(kind), self.samples, self.folder)
+            gradients = reference.gradients_at(self._peft_models[kind], job, values, step)
             for file in output.glob(f"gradients-{step}-*"):
                 for name, gradient in load_file(file).items():
-                    wanted = expected.gradients[step][name]
+                    wanted = gradients[name]
                     assert (gradient - wanted).norm() <= 1e-4 * wanted.norm() + 1e-8, (step, name)
                     seen.add(name)
-            assert seen == set(expected.gradients[step])
+            assert seen == set(gradients)
         assert losses(output) == pytest.approx(expected.losses, abs=1e-4)
         assert rows(output)[-1]["validation_loss"] == pytest.approx(
             expected.validation_loss, abs=1e-4
@@ -72,7 +77,7 @@ class Bench:
             theirs = torch.cat([expected.gradients[1][name].flatten() for name in names])
             assert torch.cosine_similarity(ours, theirs, dim=0) > 0.97
             assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.05)
-        assert losses(output) == pytest.approx(expected.losses, abs=0.05)
+        assert losses(output) == pytest.approx(expected.losses, rel=0.02)
 
 
 def rows(output):

@@ -25,30 +25,40 @@ from snaketune.weights.checkpoint import Checkpoint
 RECORDED_STEPS = (1, 3)
 
 
+def value_of(factor):
+    return factor.parameter.detach()
+
+
 class RecordingLoop(Loop):
     def backward(self, step):
         loss = super().backward(step)
         if step in RECORDED_STEPS:
-            gradients = {
-                name: piece.cpu().clone()
-                for factor in self.engine.factors
-                for name, piece in factor.split(self.engine.gradient(factor)).items()
-            }
-            name = f"gradients-{step}-{rank_in(world())}.safetensors"
-            save_file(gradients, self.spec.output / name)
+            for kind, read in (("gradients", self.engine.gradient), ("values", value_of)):
+                tensors = {
+                    name: piece.cpu().clone()
+                    for factor in self.engine.factors
+                    for name, piece in factor.split(read(factor)).items()
+                }
+                save_file(
+                    tensors, self.spec.output / f"{kind}-{step}-{rank_in(world())}.safetensors"
+                )
         return loss
 
 
 def record(job):
     spec = Spec.from_job(job)
     spec.logs.mkdir(parents=True, exist_ok=True)
-    sizes, real_read = [], Checkpoint.read
+    sizes, real_read, real_read_fp8 = [], Checkpoint.read, Checkpoint.read_fp8
 
-    def counted_read(*arguments):
+    def read(*arguments):
         sizes.append((tensor := real_read(*arguments)).numel())
         return tensor
 
-    with mock.patch.object(Checkpoint, "read", counted_read):
+    def read_fp8(*arguments):
+        sizes.append((pair := real_read_fp8(*arguments))[0].numel())
+        return pair
+
+    with mock.patch.multiple(Checkpoint, read=read, read_fp8=read_fp8):
         loop = RecordingLoop(spec, new_engine(spec, pick_device(spec.device)))
     (spec.output / f"values-read-{rank_in(world())}").write_text(str(sum(sizes)))
     if world():

@@ -72,7 +72,7 @@ def train(model, job):
     spec = Spec.from_job(job)
     samples, validation = Samples(spec.train), Samples(spec.validation)
     schedule, result = Schedule(spec, len(samples)), Reference()
-    adapter = {n.replace(".default", ""): p for n, p in model.named_parameters() if p.requires_grad}
+    adapter = trainable(model)
     optimiser = torch.optim.AdamW(adapter.values(), weight_decay=spec.weight_decay)
     for step in range(1, schedule.steps + 1):
         loss = mean_loss(model, samples, schedule.samples(step))
@@ -86,6 +86,20 @@ def train(model, job):
     with torch.no_grad():
         result.validation_loss = mean_loss(model, validation, range(len(validation))).item()
     return result
+
+
+def gradients_at(model, job, values, step):
+    """From the given adapter, since AdamW magnifies rounding wherever a gradient is near zero."""
+    spec = Spec.from_job(job)
+    samples, adapter = Samples(spec.train), trainable(model)
+    for name, parameter in adapter.items():
+        parameter.data.copy_(values[name])
+    loss = mean_loss(model, samples, Schedule(spec, len(samples)).samples(step))
+    return dict(zip(adapter, torch.autograd.grad(loss, list(adapter.values())), strict=True))
+
+
+def trainable(model):
+    return {n.replace(".default", ""): p for n, p in model.named_parameters() if p.requires_grad}
 
 
 def plain(folder):

@@ -11,7 +11,7 @@ from snaketune.config.loading import load_config
 from snaketune.data.samples import Samples, SampleWriter
 from snaketune.errors import UserError
 from snaketune.plan.layout import check_layout
-from snaketune.train.experts import Groups
+from snaketune.train.groups import Groups
 from snaketune.train.packing import pack
 from snaketune.train.schedule import Schedule
 from snaketune.train.spec import Spec
@@ -64,8 +64,7 @@ def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_pas
             mask[0], mask[-1] = False, True
             writer.add(tokens, mask)
             next_token, trained = next_token + length, [*trained, *tokens[mask]]
-    cpu = torch.device("cpu")
-    shares = [pack(Samples(tmp_path), range(count), cpu, 40, r, ranks) for r in range(ranks)]
+    shares = [pack(Samples(tmp_path), range(count), 40, r, ranks) for r in range(ranks)]
     passes = [batch for share in shares for batch in share]
     assert len(set(map(len, shares))) == 1
     assert sorted(torch.cat([batch.targets for batch in passes]).tolist()) == trained

@@ -9,6 +9,7 @@ from colossalai.booster.plugin import HybridParallelPlugin, MoeHybridParallelPlu
 from torch.nn.functional import pad
 
 from snaketune.errors import UserError
+from snaketune.models.anatomy import anatomy_of
 from snaketune.train.adapter import Factor, factors
 from snaketune.train.building import build_network, place_weights
 from snaketune.train.colossal.old_transformers import old_config, route_to_stacked_experts
@@ -16,7 +17,9 @@ from snaketune.train.colossal.stage import BoostedStage, Stage
 from snaketune.train.colossal.stand_ins import run_on_cpu
 from snaketune.train.engine import MOMENTS, Engine, new_optimiser, restore_parameter, size_of
 from snaketune.train.experts import Experts
-from snaketune.train.network import Decoder, checkpoint_activations
+from snaketune.train.fitting import fit_to_device
+from snaketune.train.memory import Memory
+from snaketune.train.network import Decoder, recompute_blocks
 from snaketune.train.packing import Pass
 from snaketune.train.spec import Spec
 from snaketune.weights.checkpoint import Checkpoint
@@ -51,10 +54,14 @@ class ColossalEngine(Engine):
         network, self.layers = build_network(spec, checkpoint, expert_group, config)
         assert isinstance(network, Decoder)
         route_to_stacked_experts(network)
-        checkpoint_activations(network, spec)
         if stages := self.plugin.stage_manager:
             first, end = stages.get_stage_index(stages.distribute_layers(len(network.blocks)))
             network.keep_layers(range(first, end))
+        self.model_shape = shape = anatomy_of(checkpoint.config)
+        memory = Memory(spec, shape, checkpoint.is_fp8, is_compiled=False) if shape else None
+        fit = fit_to_device(spec, self.device, memory, len(network.blocks))
+        self.tokens_per_pass = fit.tokens_per_pass
+        recompute_blocks(network, fit.recomputed_layers, spec.offload_activations)
         place_weights(network, checkpoint, self.device)
         if expert_group:
             # ZeRO refuses a stage with no expert parameter, as one of dense layers would be.

@@ -1,0 +1,17 @@
+"""Print each figure beside its target, and exit with the targets that were missed."""
+
+import sys
+
+_missed: list[str] = []
+
+
+def judge(label: str, value: float, least: float | None = None, most: float | None = None) -> None:
+    target = "" if least is None else f" (at least {least})"
+    target += "" if most is None else f" (at most {most})"
+    print(f"  {label}: {value:.2f}{target}", flush=True)
+    if (least is not None and value < least) or (most is not None and value > most):
+        _missed.append(label)
+
+
+def finish() -> None:
+    sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)

@@ -1,0 +1,126 @@
+"""python benchmarks/training.py [--cases dense layers rank] [--profiles FOLDER]
+
+Time the product's training step, optimiser included, beside transformers with PEFT, on one GPU.
+`dense` is Llama 3.1 8B's shape, `layers` four DeepSeek-V3 layers with 32 experts, and `rank` one
+rank's whole share of R1, which needs an H200. Exits 1 if a target is missed.
+
+All contenders compile at once, each in a process of its own, and are then timed in turn.
+"""
+
+import argparse
+import json
+import multiprocessing
+import sys
+import tempfile
+import traceback
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from judging import finish, judge
+
+SETUPS = {
+    "dense": ["plain", "liger", "compiled", "bf16", "fp8"],
+    "layers": ["plain", "bf16", "fp8"],
+    "rank": ["bf16"],
+}
+Results = dict[str, dict[str, Any]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--without", nargs="+", default=[], help="set-ups to leave out")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--profiles", type=Path, help="write each kernel's time to this folder")
+    parser.add_argument("--no-checks", action="store_true", help="skip gradients and loss curves")
+    args = parser.parse_args()
+    if not find_spec("liger_kernel"):
+        print("liger-kernel is not installed, so that peer is left out.")
+        args.without.append("liger")
+    results = run_all(args)
+    for case in args.cases:
+        judge_case(case, results)
+    finish()
+
+
+def run_all(args: argparse.Namespace) -> Results:
+    context, started = multiprocessing.get_context("spawn"), {}
+    for case, setups in SETUPS.items():
+        for setup in setups if case in args.cases else ():
+            if setup not in args.without:
+                ours, theirs = context.Pipe()
+                process = context.Process(target=contend, args=(case, setup, args, theirs))
+                process.start()
+                theirs.close()
+                started[f"{case} {setup}"] = (process, ours)
+    results = {name: receive(line) for name, (_, line) in started.items()}
+    for name, (process, line) in started.items():
+        if "error" not in results[name]:
+            line.send("go")
+            results[name] |= receive(line)
+        process.join()
+        print(f"{name}: {json.dumps(results[name], default=str)}", flush=True)
+    return results
+
+
+def receive(line: Connection) -> dict[str, Any]:
+    try:
+        return line.recv()
+    except EOFError:
+        return {"error": "the process ended"}
+
+
+def contend(case: str, setup: str, args: argparse.Namespace, line: Connection) -> None:
+    import torch
+    from training_models import CASES
+    from training_runs import Contender
+
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            contender = Contender(CASES[case], setup, Path(folder), torch.device("cuda", 0))
+            figures = contender.warm_up(checks=case != "rank" and not args.no_checks)
+            line.send(figures | {"card": torch.cuda.get_device_name()})
+            line.recv()
+            # A step of the whole rank takes as long as fifteen of the others.
+            if case == "rank":
+                line.send(contender.measure(min(2, args.steps), None))
+            else:
+                file = args.profiles and args.profiles / f"{case}-{setup}.txt"
+                line.send(contender.measure(args.steps, file))
+    except Exception as error:
+        traceback.print_exc(file=sys.stderr)
+        line.send({"error": repr(error)[:300]})
+
+
+def judge_case(case: str, results: Results) -> None:
+    own = {name.split()[1]: found for name, found in results.items() if name.startswith(case)}
+    print(case)
+    judge("contenders that failed", sum("error" in found for found in own.values()), most=0)
+    own = {setup: found for setup, found in own.items() if "error" not in found}
+    if not (ours := own.get("bf16")):
+        return
+    if peers := [found["rate"] for setup, found in own.items() if setup not in ("bf16", "fp8")]:
+        least = 1 if case == "dense" else 1.8
+        judge(f"{case}: against the best peer", ours["rate"] / max(peers), least=least)
+    if fp8 := own.get("fp8"):
+        wanted = 1.2 if case == "dense" else None
+        judge(f"{case}: fp8 compute against our bf16", fp8["rate"] / ours["rate"], least=wanted)
+    if "gradient_error" in ours:
+        excess = ours["gradient_error"] / ours["plain_gradient_error"]
+        judge(f"{case}: gradient error against plain bf16's", excess, most=1.25)
+    if fp8 and "last_losses" in fp8:
+        gap = abs(fp8["last_losses"] / ours["last_losses"] - 1)
+        judge(f"{case}: fp8's last losses against bf16's, in %", 100 * gap, most=2)
+    if case != "layers":
+        gap = abs(ours["predicted_gib"] / ours["peak_gib"] - 1)
+        judge(f"{case}: error of the predicted memory, in %", 100 * gap, most=10)
+    if case == "rank":
+        judge("rank: GiB left free", ours["free_gib"], least=10)
+        if rate := results.get("layers bf16", {}).get("rate"):
+            judge("rank: rate per layer against four's", ours["rate"] * 61 / (rate * 4), least=0.8)
+
+
+if __name__ == "__main__":
+    main()

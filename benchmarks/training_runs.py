@@ -1,0 +1,141 @@
+"""What training.py measures of one contender, in that contender's own process."""
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from training_models import Case, RandomCheckpoint, write_samples
+
+from snaketune.config.loading import load_config
+from snaketune.job import Job
+from snaketune.models.anatomy import Anatomy
+from snaketune.plan.train_steps import options_for, settings_for
+from snaketune.train.loop import Loop
+from snaketune.train.memory import GIB, Memory
+from snaketune.train.spec import Spec
+from snaketune.train.torch_engine import TorchEngine
+
+Figures = dict[str, Any]
+CURVE_STEPS = 100
+_SAMPLES = 480
+
+
+class Contender:
+    def __init__(self, case: Case, setup: str, folder: Path, device: torch.device) -> None:
+        self.case, self.setup, self.folder, self.device = case, setup, folder, device
+        self.is_ours = setup in ("bf16", "fp8")
+        write_samples(folder, _SAMPLES)
+
+    def warm_up(self, checks: bool) -> Figures:
+        """Compile on a few layers. The accuracy checks need no quiet GPU, so they run here."""
+        short, figures = self.case.shortened(), {}
+        if not self.is_ours:
+            self._peer(replace(short, samples_per_step=1))()
+        elif checks:
+            figures = self._curve(short) | self._gradient_errors(short)
+        else:
+            self._loop(replace(short, samples_per_step=10, recomputes=True)).train_step(1)
+        self._release()
+        return figures
+
+    def measure(self, steps: int, profile_file: Path | None) -> Figures:
+        figures: Figures = {}
+        if self.is_ours:
+            loop, numbers = self._loop(self.case), itertools.count(1)
+
+            def step() -> int:
+                figures["row"] = loop.train_step(next(numbers))
+                return figures["row"]["tokens"]
+
+            fit = loop.engine.fit  # type: ignore[attr-defined]
+            memory = Memory(loop.spec, Anatomy(self.case.config), self.case.has_experts, True)
+            figures |= vars(fit) | {"predicted_gib": memory.peak(fit) / GIB}
+        else:
+            step = self._peer(self.case)
+        figures["first_step_seconds"], _ = self._timed(step)
+        rates = [tokens / seconds for seconds, tokens in (self._timed(step) for _ in range(steps))]
+        figures |= {"rate": statistics.median(rates), "rates": [round(rate) for rate in rates]}
+        if self.device.type == "cuda":
+            figures["peak_gib"] = torch.cuda.max_memory_allocated() / GIB
+            figures["free_gib"] = torch.cuda.mem_get_info()[0] / GIB
+        if profile_file:
+            _write_profile(step, profile_file)
+        return figures
+
+    def _curve(self, case: Case) -> Figures:
+        loop = self._loop(replace(case, samples_per_step=4), lr=1e-3, max_steps=CURVE_STEPS)
+        losses = [loop.train_step(step)["loss"] for step in range(1, CURVE_STEPS + 1)]
+        return {"first_loss": losses[0], "last_losses": statistics.mean(losses[-10:])}
+
+    def _gradient_errors(self, case: Case) -> Figures:
+        """Against uncompiled fp32, with uncompiled bf16 as the measure of bf16's own error."""
+
+        def gradient(**settings: Any) -> torch.Tensor:
+            self._release()
+            loop = self._loop(replace(case, samples_per_step=3), **settings)
+            torch.manual_seed(0)
+            for factor in loop.engine.factors:
+                if factor.names[0].endswith("lora_B.weight"):
+                    factor.parameter.data.normal_(std=0.02)
+            loop.backward(1)
+            return torch.cat([loop.engine.gradient(f).flatten() for f in loop.engine.factors])
+
+        plain = {"compile": False, "fp8_compute": False}
+        exact = gradient(precision="fp32", **plain)
+        found = {"gradient_error": gradient(), "plain_gradient_error": gradient(**plain)}
+        return {name: ((x - exact).norm() / exact.norm()).item() for name, x in found.items()}
+
+    def _loop(self, case: Case, precision: str = "bf16", **train: Any) -> Loop:
+        chosen = {
+            "samples_per_step": case.samples_per_step,
+            "activation_checkpointing": case.recomputes,
+            "fp8_compute": self.setup == "fp8",
+            "max_steps": 1000,
+        }
+        unused = {"name": "x", "model": "x", "data": {"train": "x"}, "eval": {"sets": {"x": "x"}}}
+        config = load_config(
+            unused | {"precision": precision, "lora": case.lora, "train": chosen | train}
+        )
+        folder = self.folder
+        inputs = {"model": folder, "train": folder / "train", "validation": folder / "validation"}
+        spec = Spec.from_job(Job(inputs, settings_for(config), options_for(config), folder, folder))
+        return Loop(
+            spec, TorchEngine(spec, self.device, RandomCheckpoint(case, folder, self.device))
+        )
+
+    def _peer(self, case: Case) -> Callable[[], int]:
+        from training_peers import peer_step
+
+        return peer_step(case, self.setup, self.device)
+
+    def _timed(self, step: Callable[[], int]) -> tuple[float, int]:
+        started = time.perf_counter()
+        tokens = step()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - started, tokens
+
+    def _release(self) -> None:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+
+def _write_profile(step: Callable[[], int], file: Path) -> None:
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        tokens = step()
+        torch.cuda.synchronize()
+    kernels = sorted(recorded.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    lines = [f"{sum(k.self_device_time_total for k in kernels) / tokens:7.3f} µs a token in all"]
+    lines += [
+        f"{k.self_device_time_total / tokens:7.3f} {k.count:5d}× {k.key[:170]}" for k in kernels
+    ]
+    file.write_text("\n".join(lines[:60]) + "\n")

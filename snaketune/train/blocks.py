@@ -1,0 +1,81 @@
+"""A known family's layer as two halves, attention and MLP, each compiled and recomputed alone.
+
+Recomputing a half then leaves out its last projection, whose result no gradient needs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
+
+from snaketune.train.fusion import fused
+from snaketune.train.network import Decoder
+
+
+def run_in_halves(network: Decoder, recomputed_layers: int) -> None:
+    for index, block in enumerate(network.blocks):
+        block.forward = partial(_forward, block, index < recomputed_layers)
+
+
+def _forward(
+    block: Any,
+    recomputes: bool,
+    hidden: torch.Tensor,
+    attention_mask: None,
+    position_embeddings: Any,
+    **boundaries: Any,
+) -> torch.Tensor:
+    """Returns rows without a batch dimension."""
+    recomputes = recomputes and torch.is_grad_enabled()
+    rotation = tree_map(lambda angles: angles[0], position_embeddings)
+    # With a Python loop over the samples, each batch would need a graph of its own.
+    attend = _attention_half if "sample_lengths" in boundaries else _fused_attention_half
+    rows = attend(hidden.flatten(0, -2), rotation, boundaries, block, recomputes)
+    if hasattr(block.mlp, "experts"):
+        return _run(partial(_mixture, block), rows, recomputes)
+    return _dense_half(rows, block, recomputes)
+
+
+def _run(half: Callable[[torch.Tensor], Any], rows: torch.Tensor, recomputes: bool) -> Any:
+    return checkpoint(half, rows, use_reentrant=False) if recomputes else half(rows)
+
+
+def _attention_half(
+    rows: torch.Tensor, rotation: Any, boundaries: dict[str, Any], block: Any, recomputes: bool
+) -> torch.Tensor:
+    def half(rows: torch.Tensor) -> torch.Tensor:
+        angles = tuple(x[None] for x in rotation) if isinstance(rotation, tuple) else rotation[None]
+        output, _ = block.self_attn(
+            hidden_states=block.input_layernorm(rows.unsqueeze(0)),
+            position_embeddings=angles,
+            attention_mask=None,
+            **boundaries,
+        )
+        return rows + output.squeeze(0)
+
+    return _run(half, rows, recomputes)
+
+
+_fused_attention_half = fused(_attention_half)
+
+
+@fused
+def _dense_half(rows: torch.Tensor, block: Any, recomputes: bool) -> torch.Tensor:
+    return _run(lambda x: x + block.mlp(block.post_attention_layernorm(x)), rows, recomputes)
+
+
+def _mixture(block: Any, rows: torch.Tensor) -> torch.Tensor:
+    # The routed experts come last, so that their recomputation can stop early.
+    rows, *routing = _all_but_routed(rows, block)
+    return rows + block.mlp.experts(*routing)
+
+
+@fused
+def _all_but_routed(rows: torch.Tensor, block: Any) -> tuple[torch.Tensor, ...]:
+    x = block.post_attention_layernorm(rows)
+    _, weights, chosen = block.mlp.gate(x)
+    shared = getattr(block.mlp, "shared_experts", None)
+    return rows if shared is None else rows + shared(x), x, chosen, weights

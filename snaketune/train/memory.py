@@ -1,0 +1,113 @@
+"""An estimate of one GPU's memory, and the pass size and recomputation that follow from it.
+
+It imports no torch, so `snaketune plan` gives the same answer as the engine.
+"""
+
+import math
+from dataclasses import dataclass
+
+from snaketune.models.anatomy import Anatomy, Layer, Matrix
+from snaketune.train.spec import Spec
+
+GIB = 2**30
+LOSS_ROWS = 4224
+# Multiples of 33 × 128 rows cut a matmul into whole waves on Hopper's 132 multiprocessors.
+PASS_SIZES = (16896, 12672, 8448, 4224, 2112)
+# The rest is for CUDA and NCCL, fragmentation, and experts that get more than their share.
+USABLE_SHARE = 0.9
+# The value, its gradient and AdamW's two moments, in fp32.
+_ADAPTER_BYTES = 16
+# Uncompiled norms and activation functions also keep their intermediate results.
+_UNCOMPILED_FACTOR = 1.8
+
+
+@dataclass(frozen=True)
+class Fit:
+    tokens_per_pass: int
+    recomputed_layers: int
+    """The first layers: the last ones' activations are the first to be freed."""
+
+
+class Memory:
+    """In bytes, for the rank that needs most, with tokens routed evenly."""
+
+    def __init__(self, spec: Spec, model: Anatomy, is_fp8: bool, is_compiled: bool) -> None:
+        self._spec, self._model, layout = spec, model, spec.parallel
+        self._value_bytes = 4 if spec.precision == "fp32" else 2
+        self._keeps_fp8 = spec.fp8_compute or (is_fp8 and spec.keeps_fp8)
+        self._is_compiled = is_compiled
+        self._layers = model.layers[-math.ceil(len(model.layers) / layout.pipeline) :]
+        matrices = [matrix for layer in self._layers for matrix in layer.matrices]
+        self.adapter = _ADAPTER_BYTES * sum(
+            self._held(m) * m.adapter_values(spec.lora.targets, spec.lora.rank) for m in matrices
+        )
+        self.weights = self._weights()
+
+    def peak(self, fit: Fit) -> int:
+        return self.weights + self.adapter + self.activations(fit)
+
+    def activations(self, fit: Fit) -> int:
+        spec, hidden, tokens = self._spec, self._model.hidden, fit.tokens_per_pass
+        # The torch engine recomputes each half of a layer from that half's own input.
+        inputs = 0 if spec.offload_activations else 2 if spec.engine == "torch" else 1
+        kept = fit.recomputed_layers * inputs * hidden
+        kept += sum(sum(self._kept(layer)) for layer in self._layers[fit.recomputed_layers :])
+        # A pipeline's first stage holds a pass for every stage.
+        kept *= spec.parallel.pipeline
+        # One half of a layer, with its gradients.
+        working = 2 * max(max(self._kept(layer)) for layer in self._layers) * tokens
+        if self._keeps_fp8:
+            working += max(self._held(m) * m.values for m in self._layers[-1].matrices)
+        logits = min(tokens, LOSS_ROWS) * self._model.vocabulary * (2 if self._is_compiled else 8)
+        return self._value_bytes * (kept * tokens + max(working, logits + 3 * hidden * tokens))
+
+    def fit(self, card_bytes: float, longest_sample: int = 0) -> Fit:
+        """The fastest choice that fits and that the config allows, or else the smallest."""
+        spec, count = self._spec, len(self._layers)
+        sizes = [spec.tokens_per_pass] if spec.tokens_per_pass else PASS_SIZES
+        recomputes = spec.offload_activations or spec.activation_checkpointing
+        counts = range(count + 1) if recomputes is None else [count if recomputes else 0]
+        choices = [Fit(size, recomputed) for size in sizes for recomputed in counts]
+        for choice in sorted(choices, key=self._relative_time):
+            fullest = Fit(max(choice.tokens_per_pass, longest_sample), choice.recomputed_layers)
+            if self.peak(fullest) <= USABLE_SHARE * card_bytes:
+                return choice
+        return choices[-1]
+
+    def _relative_time(self, fit: Fit) -> float:
+        matrices = self._layers[-1].matrices
+        held = sum(self._held(matrix) * matrix.values for matrix in matrices)
+        # Reading a weight takes about as long as multiplying 200 rows by it.
+        reading = 200 * held / sum(matrix.used * matrix.values for matrix in matrices)
+        return (1 + 0.4 * fit.recomputed_layers / len(self._layers)) * (
+            1 + reading / fit.tokens_per_pass
+        )
+
+    def _held(self, matrix: Matrix) -> int:
+        return math.ceil(matrix.copies / self._spec.parallel.experts)
+
+    def _weights(self) -> int:
+        spec, layout = self._spec, self._spec.parallel
+        size = 1 if self._keeps_fp8 else self._value_bytes
+        ends = self._model.embedding_values * self._value_bytes // min(2, layout.pipeline)
+        whole = [size * sum(self._held(m) * m.values for m in x.matrices) for x in self._layers]
+        if not spec.uses_fsdp:
+            return ends + sum(whole)
+        own = ends // layout.shard + size * sum(
+            m.copies
+            * m.values
+            // (max(layout.shard, layout.experts) if m.copies > 1 else layout.shard)
+            for layer in self._layers
+            for m in layer.matrices
+        )
+        # FSDP also gathers the embedding, the head, the layer in use and the next one.
+        return (0 if spec.offload_parameters else own) + ends + 2 * max(whole)
+
+    def _kept(self, layer: Layer) -> tuple[int, int]:
+        """The values that a token leaves for the backward pass, in the attention and in the MLP."""
+        model, hidden = self._model, self._model.hidden
+        attention = 2 * hidden + 2 * (model.heads + model.key_heads) * model.key_width
+        mlp = 2 * hidden + sum(3 * matrix.outputs for matrix in layer.dense[:1])
+        factor = 1 if self._is_compiled else _UNCOMPILED_FACTOR
+        routed = sum(m.used * (hidden + 5 * m.outputs) for m in layer.routed[:1])
+        return int(factor * attention), int(factor * mlp) + routed

@@ -1,0 +1,202 @@
+"""Each fast path against its plain one. With a GPU these run the real kernels."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch._dynamo.utils import counters
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from train import recording, toys
+from train.bench import adapter, losses
+
+from snaketune.models.anatomy import Anatomy
+from snaketune.train import attention, fusion, loss, torch_engine
+from snaketune.train.experts import StackedLinear
+from snaketune.train.fp8 import FP8, Fp8Weight, dequantise, quantise
+from snaketune.train.groups import Groups
+from snaketune.train.loop import Loop
+from snaketune.train.spec import Spec
+from snaketune.train.torch_engine import TorchEngine
+from snaketune.weights.checkpoint import Checkpoint
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+CLUSTER = {"device": "gpu" if HAS_GPU else "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    fusion.set_fusion(HAS_GPU)
+    yield
+    fusion.set_fusion(False)
+
+
+def error(found, wanted):
+    return ((found.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
+def test_weights_kept_in_fp8_are_dequantised_to_the_casts_own_bits(tiny_deepseek):
+    checkpoint = Checkpoint(tiny_deepseek)
+    names = [name for name in checkpoint.names if checkpoint.block(name)]
+    assert any(checkpoint.shape(name)[0] % 128 for name in names)
+    for name in names:
+        codes, scales = (x.to(DEVICE) for x in checkpoint.read_fp8(name))
+        found = dequantise(codes.view(FP8), scales, *checkpoint.block(name))
+        assert torch.equal(found.cpu(), checkpoint.read(name))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("block", [(128, 128), (1, 300), (200, 300), (32, 48), (128, 256)])
+def test_the_kernels_equal_plain_torch_for_every_code_and_block(block):
+    from snaketune.train import fp8_kernels
+
+    codes = torch.randint(0, 256, (3, 200, 300), dtype=torch.uint8, device=DEVICE)
+    codes = codes.masked_fill(codes % 128 == 127, 1).view(FP8)
+    scales = torch.rand(3, -(-200 // block[0]), -(-300 // block[1]), device=DEVICE)
+    fusion.set_fusion(False)
+    wanted = dequantise(codes, scales, *block)
+    assert torch.equal(fp8_kernels.dequantise(codes, scales, *block), wanted)
+    assert torch.equal(fp8_kernels.transposed(codes).float(), codes.float().mT)
+
+
+def test_training_on_the_download_equals_training_on_bf16_weights(bench, tmp_path):
+    sizes = {}
+    for kind in ("fp8", "bf16"):
+        job = bench.job("deepseek_v3", tmp_path / kind, frozen_weights=kind, max_steps=3)
+        recording.record(job)
+        network = TorchEngine(Spec.from_job(job), torch.device("cpu")).network
+        sizes[kind] = sum(
+            p.numel() for p in network.model.layers.parameters() if not p.requires_grad
+        )
+    assert sizes["fp8"] < 0.05 * sizes["bf16"]
+    wanted = adapter(tmp_path / "bf16")
+    assert all(torch.equal(x, wanted[name]) for name, x in adapter(tmp_path / "fp8").items())
+
+
+@pytest.mark.parametrize("counts", [None, [0, 37, 0, 1, 26]])
+def test_fp8_compute_stays_within_fp8_error_in_both_directions(counts):
+    torch.manual_seed(0)
+    stack = (len(counts),) if counts else ()
+    rows = torch.logspace(-3, 0, 48, device=DEVICE)[:, None]
+    weight = torch.randn(*stack, 48, 96, device=DEVICE) * rows
+    rounded = Fp8Weight(*quantise(weight), 1, 96, computes=True)
+    x = torch.randn(64, 96, device=DEVICE).bfloat16().requires_grad_()
+    slope = torch.randn(64, 48, device=DEVICE).bfloat16()
+    if counts:
+        layer = StackedLinear(range(len(counts)), 48, 96, torch.bfloat16)
+        layer.fp8, groups = rounded, Groups(torch.tensor(counts, device=DEVICE))
+        found, wanted = layer.frozen(x, groups), groups.looped(x.float(), weight)
+    else:
+        found, wanted = rounded.multiply(x), x.float() @ weight.T
+    assert 0.005 < error(found, wanted) < 0.05
+    gradients = [torch.autograd.grad(y, x, slope.to(y.dtype))[0] for y in (found, wanted)]
+    assert 0.005 < error(*gradients) < 0.05
+
+
+@pytest.mark.parametrize("rows", [0, 5, 50])
+def test_the_chunked_loss_equals_cross_entropy(monkeypatch, rows):
+    monkeypatch.setattr(loss, "LOSS_ROWS", 20)
+    hidden = torch.randn(rows, 16, device=DEVICE, requires_grad=True)
+    head, targets = torch.randn(33, 16, device=DEVICE), torch.randint(33, (rows,), device=DEVICE)
+    found = loss.summed_loss(hidden, head, targets)
+    wanted = cross_entropy(hidden @ head.T, targets, reduction="sum")
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y / 7, hidden) for y in (found, wanted)))
+
+
+def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **unused):
+    """What the GPU's kernel computes, for a machine without one."""
+    places = torch.arange(q.shape[0])
+    sample = (places[:, None] >= bounds[None]).sum(dim=1)
+    back = places[:, None] - places[None]
+    mask = (sample[:, None] == sample[None]) & (back >= 0)
+    if window_size[0] >= 0:
+        mask &= back <= window_size[0]
+    heads_first = (x.transpose(0, 1) for x in (q, k, v))
+    output = scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
+    return output.transpose(0, 1)
+
+
+@pytest.fixture
+def whole_pass_attention(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setattr(attention, "varlen_attn", masked_attention)
+        monkeypatch.setattr(torch_engine, "has_varlen_kernel", lambda *_: True)
+        # The same graphs, without the minutes that a C++ compiler needs for them.
+        real = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda f, **more: real(f, backend="aot_eager", **more)
+        )
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3"])
+def test_whole_pass_attention_matches_the_reference(bench, tmp_path, whole_pass_attention, kind):
+    precision = "bf16" if HAS_GPU else "fp32"
+    recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, precision=precision, compile=False))
+    (bench.assert_matches_in_bf16 if HAS_GPU else bench.assert_matches)(kind, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "recomputes"), [("llama", False), ("deepseek_v3", True), ("starved", True)]
+)
+def test_compiled_layers_match_the_reference_and_compile_only_once(
+    bench, tmp_path, whole_pass_attention, monkeypatch, kind, recomputes
+):
+    graphs, real_step = [], Loop.train_step
+
+    def counted_step(loop, step):
+        row = real_step(loop, step)
+        graphs.append(counters["stats"]["unique_graphs"])
+        return row
+
+    monkeypatch.setattr(Loop, "train_step", counted_step)
+    counters.clear()
+    settings = {"activation_checkpointing": recomputes, "tokens_per_pass": 48}
+    precision = "bf16" if HAS_GPU else "fp32"
+    recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, precision=precision, **settings))
+    (bench.assert_matches_in_bf16 if HAS_GPU else bench.assert_matches)(kind, tmp_path)
+    assert not counters["graph_break"]
+    assert graphs[0] == graphs[-1]
+    # The starved model has the other one's shapes, and may find its graphs.
+    assert graphs[0] or kind == "starved"
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_fp8_compute_gives_nearly_the_references_gradients(bench, tmp_path, kind):
+    settings = {"fp8_compute": True, "precision": "bf16", "compile": False, "max_steps": 1}
+    recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, **settings))
+    found, reference = load_file(tmp_path / "gradients-1-0.safetensors"), bench.reference(kind)
+    ours, theirs = (
+        torch.cat([gradients[name].flatten() for name in found])
+        for gradients in (found, reference.gradients[1])
+    )
+    assert 0.04 < error(ours, theirs) < 0.4
+    assert losses(tmp_path) == pytest.approx(reference.losses[:1], rel=0.01)
+
+
+def test_recomputation_leaves_out_the_experts_down_projection(bench, tmp_path, monkeypatch):
+    job = bench.job("qwen3_moe", tmp_path, activation_checkpointing=True, tokens_per_pass=999)
+    engine, calls, real = (
+        TorchEngine(Spec.from_job(job), torch.device("cpu")),
+        [],
+        StackedLinear.frozen,
+    )
+    monkeypatch.setattr(StackedLinear, "frozen", lambda *x: calls.append(x[0]) or real(*x))
+    Loop(Spec.from_job(job), engine).backward(1)
+    experts = engine.network.blocks[0].mlp.experts
+    assert (calls.count(experts.up_proj), calls.count(experts.down_proj)) == (2, 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "dense-first", "deepseek_v2", "deepseek_v3"])
+def test_the_sizes_worked_out_from_the_config_are_the_real_ones(bench, tmp_path, kind):
+    job = toys.make_job(bench.model(kind), bench.samples, tmp_path, frozen_weights="bf16")
+    engine = TorchEngine(Spec.from_job(job), torch.device("cpu"))
+    model = Anatomy(json.loads((bench.model(kind) / "config.json").read_text()))
+    matrices = [matrix for layer in model.layers for matrix in layer.matrices]
+    weights = [p for name, p in engine.network.named_parameters() if "_proj" in name]
+    frozen = sum(p.numel() for p in weights if not p.requires_grad)
+    assert sum(m.copies * m.values for m in matrices) == frozen
+    trained = sum(factor.parameter.numel() for factor in engine.factors)
+    assert sum(m.copies * m.adapter_values(["all-linear"], 4) for m in matrices) == trained

@@ -3,7 +3,8 @@
 #     snakemake --cores 8 all --configfile my.yaml       on this machine
 #     snakemake --profile slurm all --configfile my.yaml  on a Slurm cluster
 #
-# Without a config it runs the demo. config/README.md lists the keys.
+# Without --configfile it reads snaketune.yaml, or else runs the demo.
+# config/README.md lists the keys.
 
 from snakemake.utils import min_version
 
@@ -25,6 +26,5 @@ include: "rules/results.smk"
 
 
 rule all:
-    default_target: True
     input:
         results,

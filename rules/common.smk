@@ -9,16 +9,30 @@ from pathlib import Path
 ROOT = Path(str(workflow.current_basedir)).absolute().parent
 sys.path.insert(0, str(ROOT))
 
-from snaketune.plan.invocation import Invocation
+from snaketune.plan.host import Host
 from snaketune.plan.schedule import Request
 
-if workflow.is_main_process:
-    INVOCATION = Invocation.begin(ROOT, config, workflow.config_settings.configfiles)
+IS_MODULE = not workflow.modifier.is_main_snakefile()
+
+# Each `use rule` reads a module again, and all must share one plan.
+if not hasattr(workflow, "snaketune"):
+    workflow.snaketune = Host(ROOT, config, workflow.modifier.modify_rulename("*"))
+    if workflow.is_main_process:
+        workflow.snaketune.begin(
+            whole_config=workflow.modifier_stack[0].globals["config"],
+            files=[Path(file) for file in workflow.configfiles],
+            has_own_rules=Path(str(workflow.main_snakefile)).absolute() != ROOT / "Snakefile",
+        )
+    else:
+        workflow.snaketune.join()
+HOST = workflow.snaketune
+HOST.check_use(config, workflow.modifier.path_modifier.prefix)
+INVOCATION = HOST.invocation
+
+if not IS_MODULE:
     # Jobs read the plan alone, so the config may be edited or removed while they queue.
     workflow.config_settings.configfiles = []
     workflow.config_settings.config_args = []
-else:
-    INVOCATION = Invocation.join(ROOT)
 
 USES_CONDA = "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}
 ENVIRONMENT = INVOCATION.conda_environment()
@@ -33,11 +47,13 @@ def scheduled():
     """The invocation, knowing its steps. Snakemake reveals the targets only after parsing."""
     if workflow.is_main_process:
         asked = workflow.dag_settings
-        targets = asked.until or asked.targets
+        files = {rule.name: Path(str(rule.snakefile)) for rule in workflow.rules}
+        targets = asked.until or asked.targets or [workflow.default_target]
+        forced = [*asked.forcerun, *(targets if asked.forcetargets else ())]
         request = Request(
-            targets=targets,
-            redo={*asked.forcerun, *(targets if asked.forcetargets else ())},
-            omit=asked.omit_from,
+            targets=HOST.targets(targets, files),
+            redo=HOST.our_rules(forced, files),
+            omit=HOST.our_rules(asked.omit_from, files),
             # A picture of the workflow shows every stage, cached or not.
             redo_all=asked.forceall or not {"--dag", "--rulegraph"}.isdisjoint(sys.argv),
         )
@@ -52,6 +68,12 @@ def scheduled():
 
 def results(wildcards):
     return scheduled().results_marker()
+
+
+def finished(target="all"):
+    """Public: the input for a user's own rule that reads results/NAME/."""
+    HOST.wait_for(target)
+    return lambda wildcards: HOST.finished_marker(scheduled())
 
 
 def earlier_steps(wildcards):

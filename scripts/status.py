@@ -6,6 +6,7 @@ Show each step as cached, running, queued, partial, failed or missing, and why i
 import argparse
 
 from snaketune import ROOT, command
+from snaketune.cluster.takeover import living_jobs
 from snaketune.config.work_folder import add_config_flags, runs_from_flags
 from snaketune.plan.status import statuses
 from snaketune.plan.sweep import build_runs
@@ -16,7 +17,7 @@ def main() -> None:
     add_config_flags(parser)
     runs = runs_from_flags(parser.parse_args())
     pipeline = build_runs(runs, ROOT / "envs")
-    rows = list(statuses(pipeline, {}))
+    rows = list(statuses(pipeline, living_jobs(pipeline.plan)))
     width = max(len(row.step) for row in rows)
     for row in rows:
         notes = f"\n{'':{width + 11}}".join(row.notes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snaketune.cluster import slurm
 from snaketune.plan.changes import Changes
 from snaketune.plan.pipeline import Pipeline
 from snaketune.plan.schedule import Request, schedule
@@ -26,17 +27,17 @@ class Status:
     will_run: bool
 
 
-def statuses(pipeline: Pipeline, queued: dict[str, list[str]]) -> Iterator[Status]:
-    """Of the steps that `all` is made from. `queued` holds waiting Slurm jobs, by product."""
+def statuses(pipeline: Pipeline, jobs: dict[str, list[slurm.Status]]) -> Iterator[Status]:
+    """Of the steps that `all` is made from. `jobs` holds the living Slurm jobs, by product."""
     graph, plan = pipeline.graph, pipeline.plan
     survey, changes = Survey(plan), Changes(plan)
     schedule(graph, plan, Request(), survey)
     wanted = graph.ancestors(plan.goals)
     for name, step in plan.steps.items():
         product, will_run = Product(plan.store, name), step.name in plan.waits
-        if not (will_run or name in wanted or product.folder.exists() or name in queued):
+        if not (will_run or name in wanted or product.folder.exists() or name in jobs):
             continue
-        state, notes = _state(step, product, survey, queued.get(name, []))
+        state, notes = _state(step, product, survey, jobs.get(name, []))
         if state == "missing" and will_run and not notes:
             notes = changes.of(step)
         elif state == "cached" and will_run:
@@ -47,11 +48,13 @@ def statuses(pipeline: Pipeline, queued: dict[str, list[str]]) -> Iterator[Statu
 
 
 def _state(
-    step: Step, product: Product, survey: Survey, queued: list[str]
+    step: Step, product: Product, survey: Survey, jobs: list[slurm.Status]
 ) -> tuple[str, list[str]]:
     latest = list({attempt["part"]: attempt for attempt in product.attempts()}.values())
+    begun = {attempt["slurm_job"] for attempt in latest}
+    queued = [_describe_queued(j) for j in jobs if j.state == "PENDING" or j.job not in begun]
     if running := [attempt for attempt in latest if attempt["outcome"] == "running"]:
-        return "running", [_describe_running(step, product, attempt) for attempt in running]
+        return "running", [_describe_running(step, product, each) for each in running] + queued
     if queued:
         return "queued", queued
     if survey.is_valid(product.name):
@@ -77,6 +80,10 @@ def _describe_running(step: Step, product: Product, attempt: dict[str, Any]) -> 
     elapsed = _duration(time.time() - attempt["started"])
     progress = _progress(product, attempt)
     return ", ".join([f"{_part(step, attempt)}{job} on {attempt['host']} for {elapsed}", *progress])
+
+
+def _describe_queued(job: slurm.Status) -> str:
+    return f"job {job.job}, {f'pending: {job.reason}' if job.state == 'PENDING' else 'starting'}"
 
 
 def _describe_cut(step: Step, product: Product, attempt: dict[str, Any]) -> str:

@@ -1,0 +1,142 @@
+"""snaketune as users install it: from a wheel or a git URL, far from any checkout."""
+
+import filecmp
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from snaketune import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installed")]
+
+HOST_SNAKEFILE = """
+import snaketune
+
+configfile: "host.yaml"
+
+rule all:
+    input: "published.json"
+
+module tune:
+    snakefile: snaketune.SNAKEFILE
+    config: config["tune"]
+
+use rule * from tune as tune_*
+
+rule publish:
+    input: tune.finished("all")
+    output: "published.json"
+    shell: "cp results/tiny-deepseek/metrics.json {output}; echo {config[note]} >> publications"
+"""
+
+
+def call(*words, cwd=None):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=1800, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+class Installed:
+    """A new environment that borrows the tests' packages, but not their snaketune."""
+
+    def __init__(self, folder, source):
+        call(sys.executable, "-m", "venv", "--without-pip", folder)
+        self.python, self.command = folder / "bin/python", folder / "bin/snaketune"
+        (self.packages,) = folder.glob("lib/*/site-packages")
+        pip = [sys.executable, "-m", "pip", "--python", self.python]
+        call(*pip, "install", "--no-deps", "--no-compile", source)
+        (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    def snakemake(self, folder, *words):
+        return call(self.python, "-m", "snakemake", "--cores", "2", *words, cwd=folder)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """From a wheel and from a git URL. Their source is gone afterwards."""
+    folder = tmp_path_factory.mktemp("installed") / "outil à moi"
+    source = folder / "source"
+    listing = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in (name for name in listing.split("\0") if (ROOT / name).is_file()):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=All"]):
+        call(*git, *words, cwd=source)
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, source)
+    from_wheel = Installed(folder / "wheel", next(folder.glob("*.whl")))
+    from_git = Installed(folder / "git", f"git+{source.as_uri()}")
+    differences = filecmp.dircmp(*(each.packages / "snaketune" for each in (from_wheel, from_git)))
+    assert list(differing(differences)) == []
+    shutil.rmtree(source)
+    return from_wheel, from_git
+
+
+def differing(compared):
+    yield from (*compared.left_only, *compared.right_only, *compared.diff_files)
+    for inner in compared.subdirs.values():
+        yield from differing(inner)
+
+
+@pytest.fixture(scope="module")
+def work(installed, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work") / "mes modèles (été)"
+    from_wheel, from_git = installed
+    call(from_wheel.command, "init", folder, "--preset", "tiny-deepseek")
+    from_git.snakemake(folder, "prepare")
+    from_wheel.snakemake(folder)
+    return folder
+
+
+def test_the_installed_workflow_runs_the_main_job(installed, work):
+    for name in ("adapter/adapter_model.safetensors", "merged/config.json", "report.html"):
+        assert (work / "results/tiny-deepseek" / name).is_file()
+    assert "Nothing to be done" in installed[1].snakemake(work, "all")
+
+
+def test_the_installed_commands_read_the_folders_config(installed, work, tmp_path):
+    command = installed[1].command
+    assert call(command, "status", cwd=work).endswith("tiny-deepseek: finished.\n")
+    changed = call(command, "status", "--config", "train={lr: 2e-4}", cwd=work)
+    assert "train.lr 0.01 → 2e-4" in changed
+    assert "all are whole" in call(command, "verify", cwd=work)
+    call(command, "gc", "--delete", "--also", "cast", "download", "checkpoints", cwd=work)
+    assert not list(work.glob("store/cast-*"))
+    assert "Nothing to be done" in installed[0].snakemake(work, "all")
+
+    call(command, "download", "--model", "builtin:tiny-deepseek", "--output", tmp_path / "fp8")
+    flags = ["--input-fp8-hf-path", "fp8", "--output-bf16-hf-path", "bf16", "--cores", "2"]
+    call(command, "cast", *flags, cwd=tmp_path)
+    assert (tmp_path / "bf16/config.json").is_file()
+
+
+def test_as_a_module_it_shares_the_store_and_the_hosts_rule_follows_it_once(
+    installed, work, tmp_path
+):
+    preset = (ROOT / "config/tiny-deepseek.yaml").read_text() + f"store: {work / 'store'}\n"
+    indented = "".join(f"  {line}\n" for line in preset.splitlines())
+    (tmp_path / "host.yaml").write_text(f"note: mine\ntune:\n{indented}", encoding="utf-8")
+    (tmp_path / "Snakefile").write_text(HOST_SNAKEFILE)
+    run, publications = installed[0].snakemake, tmp_path / "publications"
+
+    assert "train_adapter" not in run(tmp_path)
+    metrics = (work / "results/tiny-deepseek/metrics.json").read_text()
+    assert (tmp_path / "published.json").read_text() == metrics
+    assert "Nothing to be done" in run(tmp_path)
+    assert publications.read_text() == "mine\n"
+
+    run(tmp_path, "tune_all", "-R", "tune_report")
+    assert publications.read_text() == "mine\n"
+    run(tmp_path)
+    assert publications.read_text() == "mine\nmine\n"
+
+    planned = run(tmp_path, "tune_train", "-n", "--config", "tune={seed: 1}")
+    assert "tune_train_adapter" in planned
+    assert "tune_merge_shards" not in planned

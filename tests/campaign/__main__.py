@@ -17,7 +17,7 @@ from pathlib import Path
 from campaign.faults import Campaign
 from sources.fake_hub import FakeHub
 
-KILLS_PER_RUN = 5
+KILLS_PER_RUN = 10
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 
@@ -65,6 +65,8 @@ def main():
     for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
         os.environ.pop(name, None)
     os.environ |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub-home")}
+    # On a busy machine, threads that spin while they wait make torch many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     campaign = Campaign(folder, hub, args.seed)
     campaign.run_unbroken()
     if args.short:

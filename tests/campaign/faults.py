@@ -46,7 +46,7 @@ class Campaign:
         run.start()
         while run.is_alive():
             seen |= files_under(run.store)
-            time.sleep(0.05)
+            time.sleep(0.1)
         assert run.wait()[0] == 0, run.wait()[1]
         self.expected = run.outcome()
         products = sorted(products_in(run.store), key=lambda each: each.attempts()[0]["started"])
@@ -115,6 +115,7 @@ class Campaign:
                 status, output = run.wait()
                 assert status != 0, f"{run.log}: it claims success on a full disk"
                 assert re.search("No space left|Make room", output), f"{run.log} names no cause"
+                assert "snaketune/command.py" not in output, f"{run.log} has a traceback of ours"
                 for name in ("status", "gc"):
                     assert (done := run.command(name)).returncode == 0, done.stderr
             self.tally["full disks"][kind] += 1

@@ -86,7 +86,7 @@ class Run:
             seen |= files_under(product.folder)
             if len(seen) >= max(moment.files, len(before) + 1):
                 break
-            time.sleep(0.005 if seen else 0.02)
+            time.sleep(0.01 if seen else 0.03)
         with suppress(subprocess.TimeoutExpired):
             self._snakemake.wait(moment.delay)
         if not self.is_alive():

@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# On a busy machine, threads that spin while they wait make torch many times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.fixture(scope="session")
 def real_data():

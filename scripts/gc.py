@@ -5,6 +5,7 @@ has run with the store counts. To give a run up, delete its folder under results
 """
 
 import argparse
+from datetime import timedelta
 from pathlib import Path
 
 from tqdm import tqdm
@@ -68,10 +69,8 @@ def show(store: Path, uses: garbage.Uses, found: list[Item], chosen: list[Item])
         print(f"  {folder}{'' if is_seen else unseen}")
     if chosen:
         print("\nTo be freed:")
-    for item in chosen:
-        is_unfinished = item.product and not item.product.sealed_as()
-        note = f"{item.group}, unfinished" if is_unfinished else item.group
-        print(f"  {size([item]):>8}  {item.path.relative_to(store)}  ({note})")
+    for item, count in zip(chosen, garbage.freed_bytes(each.path for each in chosen), strict=True):
+        print(f"  {in_units(count):>8}  {item.path.relative_to(store)}  ({describe(item)})")
     rest = [item for item in found if item not in chosen]
     if rest:
         print("\nOnly on request:")
@@ -80,8 +79,18 @@ def show(store: Path, uses: garbage.Uses, found: list[Item], chosen: list[Item])
             print(f"  {size(items):>8}  --also {group:<12} {meaning}")
 
 
+def describe(item: Item) -> str:
+    """With what it would cost to build again."""
+    if not item.product or item.group == "checkpoints":
+        return item.group
+    notes = [item.group, *([] if item.product.sealed_as() else ["unfinished"])]
+    if (seconds := sum(attempt["seconds"] for attempt in item.product.attempts())) >= 60:
+        notes.append(f"took {timedelta(seconds=int(seconds))}")
+    return ", ".join(notes)
+
+
 def size(items: list[Item]) -> str:
-    return in_units(garbage.freed_bytes(item.path for item in items))
+    return in_units(sum(garbage.freed_bytes(item.path for item in items)))
 
 
 def in_units(count: int) -> str:

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def _state(
 
 def _describe_running(step: Step, product: Product, attempt: dict[str, Any]) -> str:
     job = f"job {attempt['slurm_job']}" if attempt["slurm_job"] else f"pid {attempt['pid']}"
-    elapsed = _duration(time.time() - attempt["started"])
+    elapsed = timedelta(seconds=max(0, int(time.time() - attempt["started"])))
     progress = _progress(product, attempt)
     return ", ".join([f"{_part(step, attempt)}{job} on {attempt['host']} for {elapsed}", *progress])
 
@@ -109,11 +110,6 @@ def _progress(product: Product, attempt: dict[str, Any]) -> list[str]:
             if found := _PROGRESS.findall(file.read().decode(errors="replace")):
                 return list(found[-1])
     return []
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(max(0, int(seconds)), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def _short(path: Path) -> Path:

@@ -117,18 +117,18 @@ def _lies_in(path: Path, store: Path) -> bool:
     return path.is_dir() and path.resolve() == store.resolve() / path.relative_to(store)
 
 
-def freed_bytes(paths: Iterable[Path]) -> int:
-    """A file with several hard links counts once, and only if all of them go."""
+def freed_bytes(folders: Iterable[Path]) -> Iterator[int]:
+    """For each folder, as they go one by one. A file counts where its last hard link goes."""
     links: Counter[int] = Counter()
-    total = 0
-    for path in paths:
-        for parent, _, names in os.walk(path):
+    for folder in folders:
+        total = 0
+        for parent, _, names in os.walk(folder):
             for name in names:
                 with suppress(FileNotFoundError):
                     status = Path(parent, name).lstat()
                     links[status.st_ino] += 1
                     total += status.st_size if links[status.st_ino] == status.st_nlink else 0
-    return total
+        yield total
 
 
 def discard(item: Item, store: Path) -> bool:
@@ -148,7 +148,7 @@ def empty_trash(store: Path) -> int:
     """Delete what was discarded, by a killed gc too. Returns the bytes freed."""
     with Lock(store / ".locks" / "trash"):
         paths = list(store.glob(f"{_TRASH}-*"))
-        freed = freed_bytes(paths)
+        freed = sum(freed_bytes(paths))
         for path in paths:
             shutil.rmtree(path)
     return freed

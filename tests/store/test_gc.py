@@ -161,4 +161,4 @@ def test_a_hard_link_counts_once_and_only_when_its_last_name_goes(tmp_path):
         folder.mkdir()
     (first / "shard").write_bytes(bytes(100))
     (second / "shard").hardlink_to(first / "shard")
-    assert (freed_bytes([first]), freed_bytes([first, second])) == (0, 100)
+    assert list(freed_bytes([first, second])) == [0, 100]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from snaketune.config.origins import KeyPath, dotted
 from snaketune.config.section import Section, Text
@@ -21,6 +21,14 @@ class SweepConfig(Section):
     """Keys with the values to try, in every combination: `{train.lr: [1e-4, 2e-4]}`."""
     variants: dict[Text, dict[Text, Any] | None] = Field(default_factory=dict)
     """Named changes to the config: `{plain: {}, wide: {lora.rank: 64}}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lists_no_key_directly(cls, fields: Any) -> Any:
+        for key in fields if isinstance(fields, dict) else ():
+            if key not in cls.model_fields and ("." in key or isinstance(fields[key], list)):
+                raise ValueError(f"put '{key}' one level down, under 'values'")
+        return fields
 
     @field_validator("values")
     @classmethod

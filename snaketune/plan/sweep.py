@@ -19,6 +19,7 @@ SWEEP_VERSION = 1
 def build_runs(runs: Runs, envs: Path) -> Pipeline:
     if not runs.is_sweep:
         return build_pipeline(runs.configs[""], envs)
+    _refuse_starting_from_itself(runs)
     pipelines = {}
     for label, config in runs.configs.items():
         try:
@@ -36,6 +37,17 @@ def build_runs(runs: Runs, envs: Path) -> Pipeline:
     folders = [folder for plan in plans for folder in plan.folders]
     plan = Plan(plans[0].run, plans[0].store, config, graph.steps, graph.links, runs=folders)
     return Pipeline(graph, plan, pipelines)
+
+
+def _refuse_starting_from_itself(runs: Runs) -> None:
+    names = (runs.name, *(config.name for config in runs.configs.values()))
+    own = {Path("results", name).resolve() for name in names}
+    for start in filter(None, (config.lora.start_from for config in runs.configs.values())):
+        if Path(start).expanduser().parent.resolve() in own:
+            raise UserError(
+                f"lora.start_from: {start} is in a folder that this sweep writes. "
+                "Give the sweep another `name`."
+            )
 
 
 def _refuse_twins(runs: Runs, pipelines: dict[str, Pipeline]) -> None:

@@ -10,30 +10,36 @@ from report.made_up_run import HOSTILE, write_run
 
 from snaketune.evaluate.grading import grade_replies
 from snaketune.evaluate.records import Problem, ProblemSet, Reply
-from snaketune.files import hash_json
+from snaketune.files import hash_json, write_json
 from snaketune.report.chart import chart, column
+from snaketune.report.costs import stage_costs
 from snaketune.report.page import Run, render_page
+from snaketune.store.product import Product
 
 
 class Page(HTMLParser):
-    def __init__(self, folder, run=None, **changes):
+    def __init__(self, run):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
-        self.html = render_page(Run(run or "run", write_run(folder, **changes)))
+        self.html = render_page(run)
         self.feed(self.html.partition("</style>")[2])
         self.text = re.sub(r"\s+", " ", self.text)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.attributes.update(name for name, _ in attributes)
-        self.text += " " * (tag == "td")
+        self.text += " " * (tag in ("td", "dd"))
 
     def handle_data(self, text):
         self.text += text
 
 
+def page_of(folder, **changes):
+    return Page(Run("run", write_run(folder, **changes)))
+
+
 def test_the_verdict_comes_first_and_the_figures_follow(tmp_path):
-    page = Page(tmp_path)
+    page = page_of(tmp_path)
     assert page.text.startswith(" run sums: The tuned model is better.")
     for expected in (
         "base 0.0% tuned 60.0% +60.0 points (95% interval +31.9 to +77.2), p = 0.00049",
@@ -64,15 +70,15 @@ def test_the_verdict_comes_first_and_the_figures_follow(tmp_path):
     ],
 )
 def test_the_report_says_plainly_what_not_to_trust(tmp_path, changes, sentence):
-    assert sentence in Page(tmp_path, **changes).text
+    assert sentence in page_of(tmp_path, **changes).text
 
 
 def test_a_fine_tune_just_within_both_limits_gets_no_warning(tmp_path):
-    assert "Warning" not in Page(tmp_path, kept=0.98, written_loss=0.519).text
+    assert "Warning" not in page_of(tmp_path, kept=0.98, written_loss=0.519).text
 
 
 def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
-    page = Page(tmp_path, HOSTILE, name=HOSTILE)
+    page = Page(Run(HOSTILE, write_run(tmp_path, name=HOSTILE)))
     assert page.text.count(HOSTILE) == 4
     assert "<script" not in page.html and "src" not in page.attributes
 
@@ -110,3 +116,34 @@ def test_grades_and_metrics_are_the_golden_ones(tmp_path):
     rounded = json.loads(json.dumps(metrics), parse_float=lambda text: f"{float(text):.9g}")
     hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded))
     assert hashes == "ec8f21ac780f 5da8f38cb475"
+
+
+def test_a_gpu_runs_figures_and_its_preflight_are_shown(tmp_path):
+    metrics = write_run(tmp_path)
+    metrics["training"] |= {"tokens_per_second": 9876.5, "flop_use": 0.412, "peak_memory_gib": 70}
+    node = {"host": "n7", "device": "H200", "gpus": 2, "matmul_tflops": [671.2, 301.5]}
+    preflight = {"nodes": [node], "transport": "efa", "warnings": ["n7 is slow."]}
+    preflight |= {"all_reduce_gb_per_s": 312.5, "all_to_all_gb_per_s": None}
+    layout = {"device": "gpu", "nodes": 15, "ranks_per_node": 8}
+    attempts = {
+        "train": [(layout, 1800, "stopped"), (layout | {"nodes": 5}, 3600, "done")],
+        "generate.base.a": [({"device": "gpu", "gpus": 8}, 900, "done")],
+        "generate.base.b": [({"device": "gpu", "gpus": 8}, 900, "done")],
+        "merge": [({}, 65, "done")],
+        "cast": [],
+    }
+    products = {name: Product(tmp_path / "store", name) for name in attempts}
+    for name, records in attempts.items():
+        for number, (layout, seconds, outcome) in enumerate(records):
+            record = {"format": 1, "part": 0, "layout": layout, "seconds": seconds}
+            path = products[name].attempts_folder / f"{number}.json"
+            write_json(path, record | {"outcome": outcome})
+    run = Run("run", metrics, preflight=preflight, costs=stage_costs(products, found_a_gpu=True))
+    text = Page(run).text
+    for expected in (
+        *("tokens per second 9,876", "model FLOP use 41.2%", "peak GPU memory 70.0 GiB"),
+        *("Warning. Preflight: n7 is slow.", "all-reduce 312.5 GB/s", "n7 H200 2 301.5 671.2"),
+        *("train 1 h 30 min 100 1 interrupted, of 2", "generate, base 30 min 0 s 4 2"),
+        *("merge 1 min 5 s – 1", "cast no record", "all 2 h 1 min 104"),
+    ):
+        assert expected in text

@@ -33,9 +33,9 @@ def build_runs(runs: Runs, envs: Path) -> Pipeline:
     common, own = common_and_own([plan.config | {"name": runs.name} for plan in plans])
     variants = dict(zip(pipelines, own, strict=True))
     _add_comparison(graph, runs.name, pipelines, variants)
-    config = common | {"sweep": {"variants": variants}}
+    saved = common | {"sweep": {"variants": variants}}
     folders = [folder for plan in plans for folder in plan.folders]
-    plan = Plan(plans[0].run, plans[0].store, config, graph.steps, graph.links, runs=folders)
+    plan = Plan(plans[0].run, plans[0].store, saved, graph.steps, graph.links, runs=folders)
     return Pipeline(graph, plan, pipelines)
 
 

@@ -12,7 +12,7 @@ from snaketune.report.templating import setting
 
 _TRAINING_KEYS = (
     *("engine", "lr", "final_lr_fraction", "warmup_steps", "betas", "weight_decay"),
-    *("max_grad_norm", "epochs", "max_steps", "max_length", "samples_per_step"),
+    *("max_grad_norm", "epochs", "max_steps", "max_length", "samples_per_step", "fp8_compute"),
 )
 _LOADING = {
     "adapter": 'from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained("FOLDER_OR_HUB_ID")',  # noqa: E501

@@ -36,7 +36,7 @@ def chart(series: Mapping[str, list[Point]], width: int = 920, height: int = 260
         return None
     lines = {name: _averaged(series[name], stride) for name, stride in strides.items()}
     steps, values = zip(*(point for line in lines.values() for point in line), strict=True)
-    last_step, y_ticks = max(1, *steps), _ticks(max(values) or 1, 4)
+    last_step, y_ticks = max(1, *steps), _ticks(max(values) or 1, height // 40)
     right, bottom = width - _RIGHT_MARGIN, height - _BOTTOM_MARGIN
 
     def x(step: float) -> float:

@@ -71,13 +71,17 @@ def sweep_verdict(sweep: dict[str, Any], set_name: str) -> tuple[bool, str, str]
     cut_off = [test["behind"] for test in tests if test["cut_offs_could_explain"]]
     beaten = [label for label in others if label not in close + cut_off]
     own = sweep["runs"][leader]["metrics"]["sets"][set_name]
-    reasons = [f"{leader}: {scores_line(own)}. {verdict(own)}"]
+    against_base = (
+        f"{leader} scores {percent(own['tuned']['accuracy'])} and its base "
+        f"{percent(own['base']['accuracy'])} ({p_text(own['p_adjusted'])})."
+    )
     if not others:
-        return False, "There is one run.", reasons[0]
+        return False, "There is one run.", against_base
     if beaten == others:
-        return True, f"{leader} is better than every other run.", reasons[0]
+        return True, f"{leader} is better than every other run.", against_base
     if close == others:
-        return False, "The differences from the highest run may all be noise.", reasons[0]
+        return False, "The differences from the highest run may all be noise.", against_base
+    reasons = []
     for labels, sentence in (
         (beaten, "It is better than {}."),
         (close, "Its lead over {} may be noise."),
@@ -86,7 +90,8 @@ def sweep_verdict(sweep: dict[str, Any], set_name: str) -> tuple[bool, str, str]
         if labels:
             named = ", ".join(labels) if len(labels) <= _MOST_NAMED else f"{len(labels)} runs"
             reasons.append(sentence.format(named))
-    return False, f"{leader} scores highest, but not clearly above all.", " ".join(reasons)
+    headline = f"{leader} scores highest, but not clearly above all others."
+    return False, headline, " ".join([*reasons, against_base])
 
 
 def sweep_summary(sweep: dict[str, Any]) -> str:

@@ -78,7 +78,8 @@ def pack_problems(inputs: Mapping[str, Path], sets: list[str]) -> Packed:
         entry.texts[model, reply.sample] = _shortened(reply.text, room * entry.weight)
 
     typesetter = Typesetter(MOST_LATEX_CHARACTERS)
-    places, chunks = {}, []
+    places: dict[int, list[int]] = {}
+    chunks: list[str] = []
     for group in _groups(sorted(entries, key=lambda entry: -entry.weight)):
         places |= {id(entry): [len(chunks), at] for at, entry in enumerate(group)}
         chunks.append(_packed([_details(entry, typesetter) for entry in group]))

@@ -122,6 +122,7 @@ def test_a_gpu_runs_figures_and_its_preflight_are_shown(tmp_path):
     metrics = write_run(tmp_path)
     metrics["training"] |= {"tokens_per_second": 9876.5, "flop_use": 0.412, "peak_memory_gib": 70}
     node = {"host": "n7", "device": "H200", "gpus": 2, "matmul_tflops": [671.2, 301.5]}
+    node |= {"driver": "580.1", "link_gb_per_s": [None, None]}
     preflight = {"nodes": [node], "transport": "efa", "warnings": ["n7 is slow."]}
     preflight |= {"all_reduce_gb_per_s": 312.5, "all_to_all_gb_per_s": None}
     layout = {"device": "gpu", "nodes": 15, "ranks_per_node": 8}
@@ -142,7 +143,11 @@ def test_a_gpu_runs_figures_and_its_preflight_are_shown(tmp_path):
     text = Page(run).text
     for expected in (
         *("tokens per second 9,876", "model FLOP use 41.2%", "peak GPU memory 70.0 GiB"),
-        *("Warning. Preflight: n7 is slow.", "all-reduce 312.5 GB/s", "n7 H200 2 301.5 671.2"),
+        *(
+            "Warning. Preflight: n7 is slow.",
+            "all-reduce 312.5 GB/s",
+        ),
+        "n7 2 × H200 580.1 301.5 to 671.2 –",
         *("train 1 h 30 min 100 1 interrupted, of 2", "generate, base 30 min 0 s 4 2"),
         *("merge 1 min 5 s – 1", "cast no record", "all 2 h 1 min 104"),
     ):

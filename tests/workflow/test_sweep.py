@@ -116,6 +116,7 @@ def test_the_page_leads_to_each_report_whose_config_repeats_the_run(ran, tmp_pat
         assert "step 2" in page.text_content("#scores")
         costs = page.text_content("#costs")
         assert "generate, checkpoints" in costs and "no record" not in costs
+        assert "TFLOP/s" in costs
         assert page.locator("#training svg").count() == 4
         (tmp_path / "again.yaml").write_text(page.text_content("#config"))
     jobs = WorkFolder(tmp_path, "again.yaml").jobs("all", "-n", "--config", f"store={ran.store}")

@@ -39,7 +39,8 @@ if is_on EFA; then
     plugin=$(find /opt/amazon -name libnccl-net.so -print -quit)
     [ -n "$plugin" ] || fail "the EFA installer $EFA_VERSION brought no aws-ofi-nccl."
     dirname "$plugin" > /etc/ld.so.conf.d/aws-ofi-nccl.conf
-    if ldd "$plugin" | grep -v libcuda.so | grep 'not found'; then
+    ldconfig
+    if ldd "$plugin" | grep -v -e libcuda.so -e libnvidia | grep 'not found'; then
         fail "$plugin lacks the libraries above."
     fi
 else
@@ -48,6 +49,6 @@ fi
 ldconfig
 rm -r "$downloads"
 
-if ldd -r /opt/nccl-tests/all_reduce_perf 2>&1 | grep -E 'not found|undefined symbol'; then
+if { ldd -r /opt/nccl-tests/all_reduce_perf || true; } 2>&1 | grep -E 'not found|undefined symbol'; then
     echo "warning: nccl-tests will not start. Choose a NCCL_TESTS_IMAGE for this CUDA and NCCL." >&2
 fi

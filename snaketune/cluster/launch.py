@@ -7,6 +7,7 @@ from pathlib import Path
 
 from snaketune.cluster.failures import explain, forget_failures
 from snaketune.cluster.processes import free_ports
+from snaketune.cluster.slurm import ask
 from snaketune.errors import UserError
 from snaketune.images.container import Container
 
@@ -29,8 +30,6 @@ def launch_ranks(
     packages: Path | None = None,
 ) -> None:
     """Run `program` once for each rank, in the job's image if any. `packages` leads the path."""
-    if conf := os.environ.get(_KEPT_CONF):
-        os.environ.setdefault("SLURM_CONF", conf)
     refuse_nodes_without_slurm(nodes)
     address = _LOOPBACK if nodes == 1 else _first_node_address()
     arguments = ["-m", "snaketune.cluster.node", str(logs)]
@@ -47,7 +46,7 @@ def launch_ranks(
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     environment = {**defaults, **os.environ}
     if container := Container.of_this_job():
-        command, environment = container.python(arguments, environment, placement, packages)
+        command, environment = container.node_launcher(arguments, environment, placement, packages)
     else:
         command = [*(["srun", *placement] if placement else []), sys.executable, *arguments]
         path = (packages, os.environ.get("PYTHONPATH"))
@@ -68,7 +67,7 @@ def refuse_nodes_without_slurm(nodes: int) -> None:
 
 def _first_node_address() -> str:
     job = os.environ["SLURM_JOB_ID"]
-    # The executor removes Slurm's own variables, and a node's name need not resolve.
+    # A node's name need not resolve.
     allocated = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%N")
     first = _ask("scontrol", "show", "hostnames", allocated)
     return _ask("sinfo", "--noheader", "--Node", f"--nodes={first}", "--format=%o")
@@ -76,7 +75,6 @@ def _first_node_address() -> str:
 
 def _ask(*command: str) -> str:
     """The first word of a Slurm command's answer."""
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode or not done.stdout.split():
-        raise UserError(f"`{' '.join(command)}` gave no answer: {done.stderr.strip()}")
-    return done.stdout.split()[0]
+    if not (words := ask(*command).split()):
+        raise UserError(f"`{' '.join(command)}` gave no answer.")
+    return words[0]

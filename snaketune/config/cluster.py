@@ -199,7 +199,8 @@ class ClusterConfig(Supervision, Resources):
                 **(own.environment or {}),
             },
         }
-        return own.model_copy(update=merged)
+        # The image is left to `image_for`, so that it reaches no key by way of these settings.
+        return own.model_copy(update=merged | {"image": None} if hasattr(own, "image") else merged)
 
     @property
     def default_image(self) -> ImageConfig:

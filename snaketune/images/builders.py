@@ -75,6 +75,9 @@ class Builder:
         words, variables = [self.program, verb], {}
         if reference.is_on_loopback and self.program != "docker":
             words.append("--tls-verify=false")
+        if verb == "push" and self.program != "docker":
+            # enroot cannot log in to some registries for an image in the OCI format.
+            words.append("--format=v2s2")
         with tempfile.TemporaryDirectory() as private:
             if login := login_for(reference.registry):
                 variables["REGISTRY_AUTH_FILE"] = str(login.write_docker_config(Path(private)))

@@ -19,8 +19,8 @@ VARIABLE = "SNAKETUNE_CONTAINER"
 """Set on the host for a job that has an image. It is not set inside the image."""
 CODE = Path("/.snaketune")
 """Where an image sees our code, so that an edit to it rebuilds no image."""
-PYTHON = "python3"
 
+_PYTHON = "python3"
 _SCRATCH = Path(".snakemake/containers")
 # These describe the host's software. PATH and LD_LIBRARY_PATH are replaced by the runtimes.
 _HOST_ONLY = (
@@ -43,6 +43,18 @@ for name in {" ".join(_PATH_VARIABLES)}; do
 done
 exec env "$@"
 """
+# A runtime stands between the ranks and the leader that holds their lock, and would outlive it.
+_WHILE_THE_LEADER_LIVES = """
+leader=$1
+shift
+(
+    while kill -0 $$; do
+        kill -0 "$leader" || kill -KILL $$
+        sleep 0.2
+    done
+) > /dev/null 2>&1 &
+exec "$@"
+"""
 
 
 class Command(NamedTuple):
@@ -60,7 +72,7 @@ def in_the_image(program: Sequence[str]) -> Command:
     container = Container.of_this_job()
     if not container:
         return Command(list(program), dict(os.environ))
-    return container.command(program, os.environ)
+    return container.beside(program)
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,8 @@ class Container:
     """The names of the job's variables that override the image's, set or not."""
     packages: str | None
     """A folder in the image that goes first on Python's path."""
+    modules: list[str]
+    """What the image's Python must have, if that is in doubt."""
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))
@@ -87,61 +101,79 @@ class Container:
     def of_this_job(cls) -> Self | None:
         return cls(**json.loads(os.environ[VARIABLE])) if has_image() else None
 
-    def python(
+    def script(self, name: str, arguments: Sequence[str]) -> Command:
+        """One of scripts/, which takes the place of the calling process."""
+        program = self._python([f"{CODE}/scripts/{name}.py", *arguments])
+        return self._command(program, os.environ, {"PYTHONPATH": str(CODE)})
+
+    def beside(self, program: Sequence[str]) -> Command:
+        """Any of the image's programs."""
+        return self._command(program, os.environ, {})
+
+    def node_launcher(
         self,
         arguments: Sequence[str],
         environment: Mapping[str, str],
-        placement: Sequence[str] = (),
-        packages: Path | None = None,
+        placement: Sequence[str],
+        packages: Path | None,
     ) -> Command:
-        """The image's Python, which can import snaketune."""
+        """The image's Python: here, or where srun's flags in `placement` put it."""
         path = ":".join(str(folder) for folder in (packages or self.packages, CODE) if folder)
-        return self.command([PYTHON, *arguments], environment, placement, {"PYTHONPATH": path})
+        program = self._python(arguments)
+        if not placement:
+            program = ["sh", "-c", _WHILE_THE_LEADER_LIVES, "sh", str(os.getpid()), *program]
+        return self._command(program, environment, {"PYTHONPATH": path}, placement, self.submitted)
 
-    def command(
+    def _python(self, arguments: Sequence[str]) -> list[str]:
+        check = [_PYTHON, "-m", "snaketune.images.fitness", self.image, ",".join(self.modules)]
+        return [*(check if self.modules else ()), _PYTHON, *arguments]
+
+    def _command(
         self,
         program: Sequence[str],
         environment: Mapping[str, str],
+        inside: Mapping[str, str],
         placement: Sequence[str] = (),
-        inside: Mapping[str, str] | None = None,
+        saves_when_warned: bool = False,
     ) -> Command:
-        """`program` in the image: here, or where srun's flags in `placement` put it."""
-        image, work = Path(self.image), Path.cwd()
+        image, work, scratch = Path(self.image), Path.cwd(), self._scratch()
         if not image.is_file():
             raise UserError(
                 f"{os.uname().nodename} does not see the image {image}. Put it on a shared file "
                 "system, or run the same command again to rebuild it."
             )
-        # Caches of compiled code belong to the image that compiled them.
-        name = image.parents[1].name if image.parent.name == "output" else image.stem
-        scratch = work / _SCRATCH / name
-        for folder in ("home", "empty"):
-            (scratch / folder).mkdir(parents=True, exist_ok=True)
-
-        # Outside a Slurm job there is no srun to carry pyxis, which is a front for enroot.
         runtime = self.runtime
+        # Outside a Slurm job there is no srun to carry pyxis, which is a front for enroot.
         if runtime == "pyxis" and not (self.submitted or placement):
             runtime = "enroot"
         mounts = self._mounts(work, scratch)
-        runtimes.refuse_unmountable(runtime, [image, *(p for m in mounts for p in m[:2])])
+        runtimes.refuse_unmountable(runtime, [image, *(path for m in mounts for path in m[:2])])
         with_nvidia = self.with_gpus and Path("/dev/nvidiactl").exists()
         outside = {name: value for name, value in environment.items() if name not in _HOST_ONLY}
-        srun = ["srun", *placement] if placement else []
+        words = ["srun", *placement] if placement else []
         if runtime == "apptainer":
-            words = [*srun, *runtimes.apptainer_words(image, mounts, with_nvidia)]
+            words += runtimes.apptainer_words(image, mounts, with_nvidia, saves_when_warned)
         else:
             outside |= runtimes.enroot_variables(with_nvidia)
             if runtime == "enroot":
-                words = [*srun, *runtimes.enroot_words(image, mounts, scratch)]
+                words += runtimes.enroot_words(image, mounts, scratch, saves_when_warned)
             else:
-                words = [*(srun or self._srun_here()), *runtimes.pyxis_flags(image, mounts)]
+                words = [*(words or self._srun_here()), *runtimes.pyxis_flags(image, mounts)]
 
         own = {"HOME": str(scratch / "home"), "HF_HUB_CACHE": str(_hub_cache())}
         own |= {name: environment[name] for name in self.variables if name in environment}
-        unset = [f"--unset={name}" for name in self.variables if name not in environment]
-        values = [f"{name}={value}" for name, value in {**own, **(inside or {})}.items()]
+        unset = [f"-u{name}" for name in self.variables if name not in environment]
+        values = [f"{name}={value}" for name, value in {**own, **inside}.items()]
         entry = ["/bin/sh", "-c", _ENTRY, "sh", str(work), program[0], str(image)]
         return Command([*words, *entry, *unset, *values, *program], outside)
+
+    def _scratch(self) -> Path:
+        """A folder for each image, since compiled code belongs to the image that compiled it."""
+        image = Path(self.image)
+        name = image.parents[1].name if image.parent.name == "output" else image.stem
+        for folder in ("home", "empty"):
+            (_SCRATCH / name / folder).mkdir(parents=True, exist_ok=True)
+        return (_SCRATCH / name).absolute()
 
     def _srun_here(self) -> list[str]:
         return [

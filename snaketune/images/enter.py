@@ -7,14 +7,14 @@ import os
 import sys
 
 from snaketune import command
-from snaketune.images.container import CODE, Container
+from snaketune.images.container import Container
 
 
 def main() -> None:
     script, *arguments = sys.argv[1:]
     container = Container.of_this_job()
     assert container
-    words, environment = container.python([f"{CODE}/scripts/{script}.py", *arguments], os.environ)
+    words, environment = container.script(script, arguments)
     os.execvpe(words[0], words, environment)
 
 

@@ -1,6 +1,6 @@
 """Import from a registry with the runtime itself, on a machine that has no builder."""
 
-import shlex
+import re
 import shutil
 from pathlib import Path
 
@@ -9,15 +9,17 @@ from snaketune.images.logins import login_for
 from snaketune.images.programs import run
 from snaketune.images.references import DOCKER_HUB, Reference
 
+# Apptainer writes NAME="VALUE" for PATH, and NAME="${NAME:-"VALUE"}" for the others.
+_EXPORT = re.compile(r'^export (\w+)="(?:\$\{\1:-"?(.*?)"?\}|(.*))"$', re.MULTILINE)
+
 
 def import_with_enroot(reference: Reference, output: Path, scratch: Path) -> None:
     registry = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
     variables = {"ENROOT_ALLOW_HTTP": "yes"} if reference.is_on_loopback else {}
     if login := login_for(reference.registry):
-        # enroot expands this file like a shell, so the password itself stays out of it.
-        entry = f"machine {registry.partition(':')[0]} login {login.user} password $PASSWORD\n"
-        (scratch / ".credentials").write_text(entry)
-        variables |= {"ENROOT_CONFIG_PATH": str(scratch), "PASSWORD": login.password}
+        entry = f"machine {registry.partition(':')[0]} login {login.user} password {login.password}"
+        (scratch / ".credentials").write_text(f"{entry}\n")
+        variables["ENROOT_CONFIG_PATH"] = str(scratch)
     name = f"docker://{registry}#{reference.repository}{reference.version}"
     with replacing(output) as partial:
         run(f"import {reference}", ["enroot", "import", "--output", partial, name], variables)
@@ -35,11 +37,12 @@ def unpack_with_apptainer(reference: Reference, rootfs: Path) -> dict[str, str]:
     run(f"import {reference}", words, variables)
     exports = (rootfs / ".singularity.d/env/10-docker2singularity.sh").read_text()
     shutil.rmtree(rootfs / ".singularity.d")
-    return dict(_variable(word) for word in shlex.split(exports, comments=True) if "=" in word)
+    # A default is escaped once for the shell, and then once more.
+    return {
+        name: _unescaped(_unescaped(default)) or _unescaped(value)
+        for name, default, value in _EXPORT.findall(exports)
+    }
 
 
-def _variable(word: str) -> tuple[str, str]:
-    """Apptainer writes `NAME=VALUE` for PATH, and `NAME=${NAME:-VALUE}` for the others."""
-    name, _, value = word.partition("=")
-    default = f"${{{name}:-"
-    return name, value[len(default) : -1] if value.startswith(default) else value
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text)

@@ -89,6 +89,9 @@ def _add_certificates(site: Path) -> dict[str, str]:
     if not (bundle := Path(typed).expanduser()).is_file():
         raise UserError(f"PIP_CERT names {bundle}, which is no file on this machine.")
     shutil.copyfile(bundle, site / "ca.pem")
+    # apt downloads as a user of its own, whatever our umask.
+    for path, mode in {site.parent: 0o755, site: 0o755, site / "ca.pem": 0o644}.items():
+        path.chmod(mode)
     (site / "apt.conf").write_text(f'Acquire::https::CaInfo "{_SITE}/ca.pem";\n')
     readers = ("PIP_CERT", "SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
     return dict.fromkeys(readers, f"{_SITE}/ca.pem") | {"APT_CONFIG": f"{_SITE}/apt.conf"}

@@ -1,6 +1,9 @@
 """The words that start a command in a .sqsh under pyxis, enroot or Apptainer.
 
 Under each, the job's variables pass into the image, and the image's own override them.
+
+enroot and Apptainer serve a .sqsh through a FUSE process, which the signals that warn a Slurm job of
+its end also kill. So a program that must outlive that warning gets an unpacked copy, as pyxis makes.
 """
 
 import os
@@ -26,6 +29,16 @@ environ() {
         fi
     done
 }
+"""
+
+# enroot starts an unpacked image only by a name, which the node that unpacks it must choose.
+_ENROOT_UNPACKED = r"""
+enroot=$1 image=$2 flags=("${@:4:$3}") name=snaketune-$HOSTNAME-$$
+shift $((3 + $3))
+trap : TERM
+trap '"$enroot" remove --force "$name"' EXIT
+said=$("$enroot" create --name "$name" "$image" 2>&1) || { echo "$said" >&2; exit 1; }
+"$enroot" start "${flags[@]}" "$name" "$@"
 """
 
 # Apptainer does not read a .sqsh file's variables, and --nv puts the driver's libraries last.
@@ -62,22 +75,27 @@ def pyxis_flags(image: Path, mounts: list[Mount]) -> list[str]:
     ]
 
 
-def enroot_words(image: Path, mounts: list[Mount], scratch: Path) -> list[str]:
-    write_text(scratch / "enroot.conf", _ENROOT_CONF)
-    words = [find_program("enroot"), "start", "--conf", str(scratch / "enroot.conf")]
+def enroot_words(image: Path, mounts: list[Mount], scratch: Path, unpacked: bool) -> list[str]:
+    enroot, conf = _find_program("enroot"), scratch / "enroot.conf"
+    write_text(conf, _ENROOT_CONF)
+    flags = ["--conf", str(conf)]
     for mount in mounts:
         entry = f"{mount.source}:{mount.target}:none:x-create=auto,rbind{',ro' * mount.read_only}"
-        words += ["--mount", entry.replace(" ", r"\040")]
-    return [*words, str(image)]
+        flags += ["--mount", entry.replace(" ", r"\040")]
+    if unpacked or not (_has_fuse() and shutil.which("squashfuse")):
+        return ["bash", "-c", _ENROOT_UNPACKED, "bash", enroot, str(image), str(len(flags)), *flags]
+    return [enroot, "start", *flags, str(image)]
 
 
-def apptainer_words(image: Path, mounts: list[Mount], with_nvidia: bool) -> list[str]:
-    words = [find_program("apptainer", "singularity"), "--silent", "exec", "--no-eval"]
+def apptainer_words(
+    image: Path, mounts: list[Mount], with_nvidia: bool, unpacked: bool
+) -> list[str]:
+    words = [_find_program("apptainer"), "--silent", "exec", "--no-eval"]
     words += ["--no-mount", "home,cwd", "--pwd", "/", *["--nv"] * with_nvidia]
     if os.geteuid() == 0:
-        # Root would ask for every capability, and a machine that is itself confined lacks some.
+        # Root needs no FUSE. It would ask for every capability, and a confined machine lacks some.
         words.append("--no-privs")
-    elif not os.access("/dev/fuse", os.R_OK | os.W_OK):
+    elif unpacked or not _has_fuse():
         words.append("--unsquash")
     for mount in mounts:
         entry = f'type=bind,"source={mount.source}","destination={mount.target}"'
@@ -96,10 +114,14 @@ def enroot_variables(with_nvidia: bool) -> dict[str, str]:
     return variables | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
-def find_program(*names: str) -> str:
-    if found := next(filter(None, map(shutil.which, names)), None):
+def _has_fuse() -> bool:
+    return os.access("/dev/fuse", os.R_OK | os.W_OK)
+
+
+def _find_program(name: str) -> str:
+    if found := shutil.which(name):
         return found
     raise UserError(
-        f"{names[0]} is not installed on {os.uname().nodename}, or not on its PATH. Load it in "
+        f"{name} is not installed on {os.uname().nodename}, or not on its PATH. Load it in "
         "cluster.setup, or give this stage `image: host`."
     )

@@ -13,6 +13,14 @@ from snaketune.store.product import Product
 from snaketune.store.step import Step
 
 _COLOSSALAI_IN_OUR_IMAGES = "/opt/colossalai"
+_MODULES = {
+    "cast": ["tqdm"],
+    "prepare": ["transformers", "jinja2", "pyarrow"],
+    "train": ["torch", "transformers", "safetensors"],
+    "merge": ["torch", "tqdm"],
+    "generate": ["torch", "transformers"],
+    "grade": ["math_verify"],
+}
 
 
 @dataclass(frozen=True)
@@ -85,4 +93,5 @@ def _container(
         mounts=cluster.mounts,
         variables=list(cluster.stage(stage).environment or {}),
         packages=_COLOSSALAI_IN_OUR_IMAGES if uses_colossalai and image.kind == "own" else None,
+        modules=[] if image.kind == "own" else ["numpy", "xxhash", *_MODULES[stage]],
     )

@@ -17,8 +17,8 @@ from snaketune.store.step import Local, Step
 
 IMAGE_VERSION = 1
 VLLM_IMAGES = {
-    "cuda": "docker://vllm/vllm-openai:v0.35.0",
-    "rocm": "docker://vllm/vllm-openai-rocm:v0.35.0",
+    "cuda": "docker://vllm/vllm-openai:v0.32.0",
+    "rocm": "docker://vllm/vllm-openai-rocm:v0.32.0",
 }
 STAGE_OF_KIND = {
     **{kind: kind for kind in ("cast", "prepare", "train", "merge", "generate", "grade")},

@@ -50,7 +50,7 @@ def scheduled(cluster, **request):
 
 def test_an_image_is_in_no_other_key():
     on_host = set(pipeline({}).plan.steps)
-    in_images = set(pipeline(IN_IMAGES | {"network": "efa"}).plan.steps)
+    in_images = set(pipeline(IN_IMAGES | {"stages": {"train": {"image": "cpu"}}}).plan.steps)
     assert on_host < in_images
     assert [product.partition("-")[0] for product in in_images - on_host] == ["image"]
 
@@ -187,3 +187,20 @@ def test_a_job_gets_its_network_set_with_the_overrides(tmp_path):
     command = shell_command(tmp_path, pipeline(cluster).plan, tmp_path, sys.executable, call, "log")
     shown = subprocess.check_output(["bash", "-euc", command], env={"FI_EFA_USE_HUGE_PAGE": "1"})
     assert shown == b"efa None stage it's $HOME {x}\n"
+
+
+def test_an_image_that_lacks_a_package_is_named_with_it():
+    def check(modules):
+        words = [
+            sys.executable,
+            "-m",
+            "snaketune.images.fitness",
+            "my.sqsh",
+            modules,
+            "echo",
+            "ran",
+        ]
+        return subprocess.run(words, capture_output=True, text=True, cwd=ROOT)
+
+    assert check("numpy").stdout == "ran\n"
+    assert check("numpy,no_such").stderr.startswith("error: the image my.sqsh lacks no_such. ")

@@ -1,0 +1,49 @@
+"""What the image tests find on this machine."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+RUNTIMES = ["apptainer", "enroot", "pyxis"]
+SLOW = [pytest.mark.slow, pytest.mark.xdist_group("images")]
+
+
+def need(*programs):
+    """For what envs/install-images.sh installs, so that CI never skips."""
+    if missing := [name for name in programs if not shutil.which(name)]:
+        reason = f"{', '.join(missing)} not found: see envs/install-images.sh"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_runtime(name):
+    """No distribution packages enroot or pyxis, so they may be missing even in CI."""
+    if name == "apptainer":
+        need(name)
+    elif not shutil.which("enroot"):
+        pytest.skip("enroot is not installed")
+    elif name == "pyxis" and not pyxis_plugin():
+        pytest.skip("spank_pyxis.so is not in lib/slurm beside enroot's bin")
+
+
+def pyxis_plugin():
+    if not (enroot := shutil.which("enroot")):
+        return None
+    prefix = Path(enroot).parents[1]
+    patterns = ("lib*/slurm/spank_pyxis.so", "lib/*/slurm/spank_pyxis.so")
+    return next((found for pattern in patterns for found in prefix.glob(pattern)), None)
+
+
+def output_of(*words, **options):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def add_base_image(name, rootfs):
+    """Put a folder or a tar file into Buildah's and Podman's storage, with no registry."""
+    container = output_of("buildah", "from", "scratch")
+    output_of("buildah", "add", "--quiet", container, rootfs, "/")
+    output_of("buildah", "commit", "--quiet", "--rm", container, name)

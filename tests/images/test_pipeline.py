@@ -1,0 +1,160 @@
+"""The CPU image, built on a base made here, and the tiny DeepSeek pipeline inside it."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from images.installed import SLOW, add_base_image, need, need_runtime, output_of
+from workflow.work_folder import ROOT, TINY, WorkFolder
+
+pytestmark = SLOW
+
+ON_SLURM = ("--profile", "slurm")
+# With no index for torch, the wheel folder in PIP_FIND_LINKS decides which build it is.
+IMAGE = {"source": "cpu", "args": {"BASE_IMAGE": "localhost/base", "TORCH_INDEX_URL": ""}}
+# Every Python that a job starts runs this, and so says where it ran and what it could see.
+WITNESS = """
+import json as _json, os as _os, sys as _sys
+if _os.path.isdir(".witnessed"):
+    _seen = [p for p in _os.environ["HOSTS_PACKAGES"].split(":") if _os.path.exists(p)]
+    _said = {"argv": _sys.orig_argv, "prefix": _sys.prefix, "hosts_packages": _seen}
+    with open(f".witnessed/{_os.urandom(8).hex()}", "w") as _file:
+        _json.dump(_said | {"node": _os.environ.get("SLURMD_NODENAME")}, _file)
+"""
+SERVER = """
+import json, sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+class Answers(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer({"data": []})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        model_type = json.load(open(sys.argv[1] + "/config.json"))["model_type"]
+        choice = {"text": f"{model_type} in {sys.prefix}", "finish_reason": "stop"}
+        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": 2}
+        self.answer({"choices": [choice], "usage": usage})
+
+    def answer(self, value):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(value).encode())
+
+HTTPServer(("127.0.0.1", int(sys.argv[2])), Answers).serve_forever()
+"""
+
+
+@pytest.fixture(scope="module")
+def work(scratch, slurm):
+    """A copy of the checkout with a .venv in it, and its store behind a link."""
+    import torch
+
+    folder = WorkFolder(scratch / "checkout", "run.yaml")
+    for name in ("rules", "scripts", "snaketune", "envs", "config", "slurm", "containers"):
+        shutil.copytree(ROOT / name, folder.path / name)
+    shutil.copy(ROOT / "Snakefile", folder.path)
+    (scratch / "store").mkdir()
+    (folder.path / "store").symlink_to("../store")
+    beside_the_work = folder.path / ".venv/lib/python3.11/site-packages/host.py"
+    beside_the_work.parent.mkdir(parents=True)
+    beside_the_work.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOSTS_PACKAGES", f"{torch.__file__}:{beside_the_work}")
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def image(work, scratch):
+    """Built by the `image` target, as a Slurm job. SNAKETUNE_TEST_IMAGE names one built before."""
+    if ready := os.environ.get("SNAKETUNE_TEST_IMAGE"):
+        return {"source": ready}
+    need("mmdebstrap")
+    output_of("mmdebstrap", "--quiet", "--variant=apt", "bookworm", scratch / "base.tar")
+    add_base_image("localhost/base", scratch / "base.tar")
+    stages = {"image": {"local": False, "partition": "other", "cpus": 2}}
+    output = run(work, "image", {"image": IMAGE, "builder": "buildah", "stages": stages})
+    assert "SLURM jobid" in output
+    (built,) = work.path.glob("store/image-*/output/image.sqsh")
+    assert "opt/venv/bin/python3" in output_of("unsquashfs", "-l", built, "opt/venv/bin")
+    return IMAGE
+
+
+def run(work, target, cluster, **changes):
+    config = yaml.safe_load(TINY.read_text()) | changes | {"cluster": cluster}
+    (work.path / "run.yaml").write_text(yaml.safe_dump(config))
+    return work.run(target, how=ON_SLURM)
+
+
+def witnessed(work, target, cluster, **changes):
+    """Run, and return what each of our Python processes in an image said, by what it ran."""
+    package = work.path / "snaketune/__init__.py"
+    package.write_text((ROOT / "snaketune/__init__.py").read_text() + WITNESS)
+    shutil.rmtree(work.path / ".witnessed", ignore_errors=True)
+    (work.path / ".witnessed").mkdir()
+    output = run(work, target, cluster, **changes)
+    assert "image_file" not in output, "an edit to our code rebuilt the image"
+    inside = {}
+    for path in (work.path / ".witnessed").iterdir():
+        said = json.loads(path.read_text())
+        assert len(said["hosts_packages"]) == (0 if said["prefix"] == "/opt/venv" else 2), said
+        if said["prefix"] == "/opt/venv":
+            words = said["argv"]
+            what = words[words.index("-m") + 1] if "-m" in words else Path(words[1]).name
+            inside.setdefault(what, set()).add(said["node"])
+    return inside
+
+
+def two_nodes(runtime, image, **more):
+    on_fake_gpus = {"nodes": 2, "gpus_per_node": 1, "device": "cpu", "gpu_type": "fake"}
+    return {"runtime": runtime, "image": image, **on_fake_gpus, **more}
+
+
+def assert_it_learnt(work, engine):
+    summary = work.training_summary()
+    assert summary.items() >= {"engine": engine, "ranks": 2}.items()
+    assert summary["validation_loss_end"] < summary["validation_loss_start"] - 1
+
+
+def test_the_whole_pipeline_runs_in_the_image_under_apptainer(work, image):
+    need_runtime("apptainer")
+    train = yaml.safe_load(TINY.read_text())["train"] | {"parallel": {"shard": 2, "experts": 2}}
+    inside = witnessed(work, "all", two_nodes("apptainer", image), train=train)
+    assert inside["snaketune.train.worker"] == {"node1", "node2"}
+    stages = ("cast", "prepare", "merge", "generate", "validate", "grade")
+    assert inside.keys() >= {f"{stage}.py" for stage in stages}
+    assert_it_learnt(work, "torch")
+    assert "<html" in (work.results() / "report.html").read_text()
+    assert list(work.path.glob(".snakemake/containers/*/home/.cache/snaketune/kernels-*.so"))
+
+
+def test_colossalai_trains_from_the_images_own_stack(work, image):
+    need_runtime("apptainer")
+    train = yaml.safe_load(TINY.read_text())["train"]
+    train |= {"engine": "colossalai", "parallel": {"experts": 2}}
+    inside = witnessed(work, "train", two_nodes("apptainer", image), train=train)
+    assert inside["snaketune.train.worker"] == {"node1", "node2"}
+    assert_it_learnt(work, "colossalai")
+    if image == IMAGE:
+        assert not list(work.path.glob("store/environment-*"))
+
+
+@pytest.mark.parametrize(("runtime", "seed"), [("enroot", 1), ("pyxis", 2)])
+def test_the_same_file_trains_merges_and_serves(work, image, runtime, seed):
+    need_runtime(runtime)
+    built = work.path.glob("store/image-*/output/image.sqsh")
+    ready = str(next(built)) if image == IMAGE else image["source"]
+    (work.path / "server.py").write_text(SERVER)
+    evaluation = yaml.safe_load(TINY.read_text())["eval"] | {"backend": "server"}
+    evaluation["server"] = {"command": ["python3", "server.py", "{model}", "{port}"]}
+    cluster = two_nodes(runtime, ready, stages={"grade": {"image": "host", "local": True}})
+    inside = witnessed(work, "all", cluster, seed=seed, eval=evaluation)
+    assert inside["snaketune.train.worker"] == {"node1", "node2"}
+    assert "merge.py" in inside
+    assert inside.keys().isdisjoint({"generate.py", "grade.py"})
+    assert_it_learnt(work, "torch")
+    tuned = max(work.path.glob("store/generate-*/output/replies.*"), key=os.path.getmtime)
+    assert "deepseek_v3 in /opt/venv" in tuned.read_text()

@@ -1,0 +1,146 @@
+"""What a program sees in a small image, under each real runtime, in a real Slurm job."""
+
+import dataclasses
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from images.installed import RUNTIMES, SLOW, need_runtime, output_of
+
+from snaketune.images.container import VARIABLE, Container
+from snaketune.store.plan import Plan
+from snaketune.store.step import Local, Step
+
+pytestmark = SLOW
+
+START = """
+import os, sys
+from snaketune.images.container import in_the_image
+words, environment = in_the_image(["sh", "-c", sys.argv[1]])
+os.execvpe(words[0], words, environment)
+"""
+LEAD = """
+import os, signal, subprocess, sys
+from snaketune.images.container import Container
+signal.signal(signal.SIGTERM, lambda *_: None)
+container, placement = Container.of_this_job(), sys.argv[2:]
+words, environment = container.node_launcher(["-c", sys.argv[1]], os.environ, placement, None)
+subprocess.run(words, env=environment)
+"""
+
+
+@pytest.fixture(params=RUNTIMES)
+def job(request, scratch, small_image, slurm, monkeypatch):
+    """A work folder whose store, and whose model as in a Hub cache, lie behind links."""
+    need_runtime(request.param)
+    top = Path(tempfile.mkdtemp(dir=scratch))
+    files = {
+        "hub/blobs/1": "weights",
+        "far away/store/marker": "store",
+        "asked/file": "asked",
+        "private/file": "private",
+        "my work/.venv/lib/python3.11/site-packages/host.py": "",
+    }
+    for name, text in files.items():
+        (top / name).parent.mkdir(parents=True)
+        (top / name).write_text(text)
+    links = {
+        "hub/snapshots/main/model.bin": "../../blobs/1",
+        "models/mine": top / "hub/snapshots/main",
+        "my work/store": "../far away/store",
+    }
+    for name, target in links.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).symlink_to(target)
+    work = top / "my work"
+    step = Step("cast", "cast", 1, {}, {"model": Local(str(top / "models/mine"), "")})
+    Plan("run", work / "store", {}, {step.product: step}, {}).write(work / "plan.json")
+    container = Container(
+        runtime=request.param,
+        image=str(small_image),
+        plan=str(work / "plan.json"),
+        step="cast",
+        cpus=1,
+        with_gpus=False,
+        submitted=True,
+        mounts=[str(top / "asked")],
+        variables=["OVERRIDDEN", "UNSET"],
+        packages=None,
+        modules=[],
+    )
+    monkeypatch.chdir(work)
+    monkeypatch.setenv(VARIABLE, container.to_text())
+    return work
+
+
+def submit(flag, *python):
+    command = "exec " + shlex.join([sys.executable, "-c", *python])
+    return ["sbatch", "--parsable", "--output=job.log", flag, f"--wrap={command}"]
+
+
+def test_a_program_sees_its_files_and_variables_and_none_of_the_hosts_software(job):
+    host = {"OVERRIDDEN": "job", "IN_IMAGE": "host", "PASSED": "it's $x"}
+    host |= {"CC": "/host/cc", "TRITON_CACHE_DIR": str(job.parent / "private")}
+    script = """
+        echo "pwd=$PWD"; env
+        echo "read=$(cat ../models/mine/model.bin store/marker ../asked/file ../private/file)"
+        echo "packages=$(ls .venv/lib/python3.11/site-packages)"
+        echo made > store/written; echo cached > "$HOME/written"
+        touch /.snaketune/scripts/cast.py || echo code=read-only
+        exit 7
+    """
+    status = subprocess.run(submit("--wait", START, script), env=os.environ | host).returncode
+    log = (job / "job.log").read_text()
+    assert status == 7, log
+    seen = dict(line.split("=", 1) for line in log.splitlines() if "=" in line)
+    wanted = {"pwd": str(job), "read": "weightsstoreasked", "packages": "", "code": "read-only"}
+    wanted |= {"OVERRIDDEN": "job", "IN_IMAGE": "a b=c", "PASSED": "it's $x"}
+    wanted |= {"PATH": "/opt/tools:/bin", "SLURM_NODEID": "0"}
+    assert {name: seen.get(name) for name in wanted} == wanted
+    assert seen["LD_LIBRARY_PATH"].startswith("/opt/lib")
+    assert seen.keys().isdisjoint({"UNSET", "CC", "TRITON_CACHE_DIR", "PYTHONPATH", VARIABLE})
+    assert (job / "store/written").read_text() == "made\n"
+    assert [path.name for path in job.glob(".snakemake/containers/*/home/*")] == ["written"]
+
+
+def test_slurms_sigterm_reaches_each_node_and_leaves_it_the_image_to_save_with(job):
+    script = """
+        trap 'sleep 2; wc -c < /unread > saved-$SLURMD_NODENAME; exit' TERM
+        touch started-$SLURM_NODEID
+        while :; do sleep 0.1; done
+    """
+    number = output_of(*submit("--nodes=2", LEAD, script, "--nodes=2", "--ntasks=2"))
+    wait_for(lambda: len(list(job.glob("started-*"))) == 2 or not output_of("squeue", "-h"), job)
+    output_of("scancel", number)
+    wait_for(lambda: not output_of("squeue", "--noheader"), job)
+    saved = [path.read_text() for path in job.glob("saved-node[12]")]
+    assert saved == [f"{4 << 20}\n"] * 2, (job / "job.log").read_text()
+    if shutil.which("enroot"):
+        assert "snaketune-" not in output_of("enroot", "list")
+
+
+def test_ranks_on_this_machine_end_with_their_leader(job, monkeypatch):
+    container = dataclasses.replace(Container.of_this_job(), submitted=False)
+    monkeypatch.setenv(VARIABLE, container.to_text())
+    with (job / "job.log").open("w") as log:
+        script = "echo $$ > pid.new; mv pid.new pid; exec sleep 150"
+        leader = subprocess.Popen([sys.executable, "-c", LEAD, script], stderr=log)
+    wait_for((job / "pid").exists, job)
+    rank = psutil.Process(int((job / "pid").read_text()))
+    leader.kill()
+    leader.wait()
+    assert psutil.wait_procs([rank], timeout=30)[0] == [rank]
+
+
+def wait_for(condition, job):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, (job / "job.log").read_text()
+        time.sleep(0.2)

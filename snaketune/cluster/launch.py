@@ -12,13 +12,6 @@ from snaketune.errors import UserError
 from snaketune.images.container import Container
 
 _LOOPBACK = "127.0.0.1"
-_KEPT_CONF = "SNAKETUNE_SLURM_CONF"
-
-
-def keep_slurm_conf() -> None:
-    """Before jobs are submitted. The executor strips SLURM_CONF, which srun needs on some sites."""
-    if conf := os.environ.get("SLURM_CONF"):
-        os.environ[_KEPT_CONF] = conf
 
 
 def launch_ranks(

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import yaml
 
-from snaketune.cluster.launch import keep_slurm_conf, refuse_nodes_without_slurm
+from snaketune.cluster.launch import refuse_nodes_without_slurm
 from snaketune.cluster.resources import slurm_resources
 from snaketune.command import log_to_stderr
 from snaketune.config.cluster import ClusterConfig
@@ -52,7 +52,6 @@ class Invocation:
             pipeline = build_runs(work_folder_runs(given, files), root / "envs")
         invocation = cls(root, pipeline.plan, pipeline.graph)
         os.environ[_PLAN_VARIABLE] = str(invocation._plan_file)
-        keep_slurm_conf()
         return invocation
 
     @classmethod

@@ -4,6 +4,7 @@ Show each step as cached, running, queued, partial, failed or missing, and why i
 """
 
 import argparse
+import sys
 
 from snaketune import ROOT, command
 from snaketune.cluster.takeover import living_jobs
@@ -18,6 +19,8 @@ def main() -> None:
     runs = runs_from_flags(parser.parse_args())
     pipeline = build_runs(runs, ROOT / "envs")
     rows = list(statuses(pipeline, living_jobs(pipeline.plan)))
+    # A terminal that is not UTF-8 has no arrow.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     width = max(len(row.step) for row in rows)
     for row in rows:
         notes = f"\n{'':{width + 11}}".join(row.notes)

@@ -14,7 +14,7 @@ from snaketune import command
 from snaketune.config.store_flags import add_store_flags, store_from_flags
 from snaketune.store import integrity
 from snaketune.store.integrity import Damage
-from snaketune.store.product import Product
+from snaketune.store.product import Product, products_in
 from snaketune.weights.standalone import available_cores
 
 IN_USE = "A job is using it, so it stays. Stop that job, and verify again."
@@ -25,7 +25,11 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=min(8, available_cores()), help="up to 8")
     add_store_flags(parser)
     args = parser.parse_args()
-    damages, products, size = integrity.find_damage(store_from_flags(args), max(1, args.cores))
+    store = store_from_flags(args)
+    for product in products_in(store):
+        if product.manifest_path.exists() and not product.sealed_as():
+            print(f"{product.manifest_path} is unreadable, so that product counts as unfinished.")
+    damages, products, size = integrity.find_damage(store, max(1, args.cores))
     checked = f"{products} products, {tqdm.format_sizeof(size)}B"
     if not damages:
         print(f"Checked {checked}: all are whole.")

@@ -70,3 +70,9 @@ def test_a_lost_file_is_found(built):
     (built.product("generate").output / "0.txt").unlink()
     assert "is lost" in built.command("verify")[1]
     assert built.invoke() == ["generate"]
+
+
+def test_a_manifest_that_cannot_be_read_is_named(built):
+    built.product("merge").manifest_path.write_bytes(bytes(20))
+    assert "manifest.json is unreadable" in built.command("verify")[1]
+    assert built.invoke() == ["merge"]

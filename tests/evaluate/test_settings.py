@@ -7,7 +7,7 @@ from snaketune.errors import UserError
 from snaketune.plan.pipeline import build_pipeline
 
 BUILTIN = "builtin:word-problems"
-SCORING = {"generate", "grade", "compare", "report"}
+SCORING = {"generate", "grade", "compare", "report", "card"}
 
 
 @pytest.fixture(autouse=True)
@@ -42,10 +42,10 @@ def rerun_kinds(before, after):
         ({"max_new_tokens": 9}, SCORING),
         ({"temperature": 0.6, "samples": 4}, SCORING),
         ({"backend": "server"}, SCORING),
-        ({"grading_seconds": 3}, {"grade", "compare", "report"}),
+        ({"grading_seconds": 3}, {"grade", "compare", "report", "card"}),
         ({"instruction": "Box it."}, SCORING | {"problems"}),
         ({"limit": 3}, SCORING | {"problems", "overlap"}),
-        ({"sets": {"other name": BUILTIN}}, {"overlap", "compare", "report"}),
+        ({"sets": {"other name": BUILTIN}}, {"overlap", "compare", "report", "card"}),
     ],
 )
 def test_a_change_to_the_evaluation_reruns_only_what_it_touches(change, kinds):

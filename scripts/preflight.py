@@ -22,7 +22,7 @@ def check(job: Job) -> None:
     logs, job_file = job.state / "logs", job.state / "job.json"
     logs.mkdir(parents=True, exist_ok=True)
     job.write(job_file)
-    program = ["-m", "snaketune.preflight.worker", str(job_file)]
+    program = ["-m", "snaketune.train.preflight_worker", str(job_file)]
     nodes, ranks = job.options["nodes"], job.options["ranks_per_node"]
     launch_ranks(program, nodes, ranks, job.cores, logs, job.inputs.get("packages"))
 

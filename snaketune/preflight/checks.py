@@ -87,6 +87,7 @@ class Preflight:
     def _measure(self, network: Network) -> None:
         me, per_node = self._me, dist.get_world_size() // self.nodes
         first, place = me.node * per_node, me.rank % per_node
+        network.choose_size()
         me.all_reduce = _best(me.all_reduce, network.all_reduce())
         me.all_to_all = _best(me.all_to_all, network.all_to_all())
         for node in partners(me.node, self.nodes):

@@ -10,6 +10,7 @@ from snaketune.preflight.nccl_log import Transport
 
 # Shares of the median. CPUs are shared and links cross switches, so both vary more than GPUs.
 SLOW_GPU, SLOW_CPU, SLOW_LINK = 0.75, 0.2, 0.5
+TAKEN_MEMORY = 0.1
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -164,7 +165,7 @@ def _unhealthy(rank: Rank, is_on_cluster: bool) -> Iterable[Finding]:
         text = f"{rank.name} is slowed by its hardware, for heat or power."
         yield Finding(f"{text} {_avoid(rank)}", is_fault=False)
     # Our own context takes up to about 1 GiB. On a workstation, other users of a GPU are normal.
-    if gpu.taken_gib > 2 + gpu.total_gib / 10:
+    if gpu.taken_gib > 2 + TAKEN_MEMORY * gpu.total_gib:
         text = f"Other processes hold {gpu.taken_gib:.0f} of the {gpu.total_gib:.0f} GiB on"
         yield Finding(f"{text} {rank.name}. See `nvidia-smi` there. {_avoid(rank)}", is_on_cluster)
 

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from snaketune.errors import UserError
 
 _ROUNDS = 5
-# Enough to fill a link, and on a CPU little enough to go unnoticed in a toy run.
-_BYTES = {"cuda": 256 << 20, "cpu": 2 << 20}
+# The least and the most: enough to fill a link, and on a CPU too little to slow a toy run.
+_BYTES = {"cuda": (4 << 20, 256 << 20), "cpu": (1 << 20, 2 << 20)}
+_ROUND_SECONDS = 0.2
 
 
 def matmul(device: torch.device, seconds: float) -> tuple[float, bool]:
@@ -45,8 +46,6 @@ class Network:
         # A group of its own, so that the buffers of its many connections are freed for training.
         self._group, self._device = dist.new_group(), device
         self._ranks = dist.get_world_size()
-        values = _BYTES[device.type] // 4 // self._ranks * self._ranks
-        self._sent, self._received = torch.zeros(2, values, device=device)
 
     def connect(self) -> None:
         """The first collective, at which NCCL chooses its network."""
@@ -55,14 +54,21 @@ class Network:
         if not bool((ones == self._ranks).all()):
             raise UserError("an all-reduce gave a wrong sum")
 
+    def choose_size(self) -> None:
+        """Send less where the network is slow, so that it is measured and not taken for hung."""
+        least, most = _BYTES[self._device.type]
+        self._allocate(least)
+        _, seconds = (_timed(self._all_to_all, self._device) for _ in range(2))
+        slowest = torch.tensor(seconds, device=self._device)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX, self._group)
+        self._allocate(min(most, max(least, int(least * _ROUND_SECONDS / slowest.item()))))
+
     def all_reduce(self) -> float:
         rate = self._rate(lambda: dist.all_reduce(self._sent, group=self._group))
         return rate * 2 * (self._ranks - 1) / self._ranks
 
     def all_to_all(self) -> float:
-        buffers = self._received, self._sent
-        rate = self._rate(lambda: dist.all_to_all_single(*buffers, group=self._group))
-        return rate * (self._ranks - 1) / self._ranks
+        return self._rate(self._all_to_all) * (self._ranks - 1) / self._ranks
 
     def link(self, to: int | None, source: int | None) -> float | None:
         """Send to one rank while receiving from one. A rank without partners only keeps step."""
@@ -78,6 +84,15 @@ class Network:
     def close(self) -> None:
         del self._sent, self._received
         dist.destroy_process_group(self._group)
+
+    def _allocate(self, size: int) -> None:
+        # Whole blocks for each peer, since NCCL copies unaligned ones more slowly.
+        block = 64 * self._ranks
+        values = max(1, size // 4 // block) * block
+        self._sent, self._received = (torch.zeros(values, device=self._device) for _ in range(2))
+
+    def _all_to_all(self) -> None:
+        dist.all_to_all_single(self._received, self._sent, group=self._group)
 
     def _rate(self, transfer: Callable[[], object]) -> float:
         _, *times = (_timed(transfer, self._device) for _ in range(1 + _ROUNDS))

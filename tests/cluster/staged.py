@@ -18,6 +18,7 @@ from snaketune.cluster.oversight import Oversight
 from snaketune.devices import pick_device
 from snaketune.errors import UserError
 from snaketune.preflight import checks, facts, findings, measure, nccl_log
+from snaketune.preflight.meeting import meet
 from snaketune.train.rank import join_ranks
 
 DELAY_SECONDS = 0.25
@@ -75,11 +76,11 @@ if __name__ == "__main__":
     nccl_log.turn_on(folder, int(os.environ["RANK"]))
     device = pick_device(wanted)
     if wanted == "gpu":
-        # These ranks take turns on their GPU.
-        findings.SLOW_GPU = 0
+        # These ranks share their GPU with each other, and perhaps with other tests.
+        findings.SLOW_GPU, findings.TAKEN_MEMORY = 0, 1
     join_ranks(device)
     for scene in scenes:
         play(scene, folder, device)
     # The scenes that failed have left collectives unfinished.
-    dist.barrier()
+    meet(None, len, 120)
     os._exit(0)

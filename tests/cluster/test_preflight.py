@@ -40,7 +40,8 @@ def test_a_healthy_allocation_is_measured(played):
 
 def test_a_known_delay_shows_in_the_bandwidth_and_names_its_node(played):
     found = figures(played / "slow-link")
-    planted = (2 << 20) / staged.DELAY_SECONDS / 1e9
+    # The delay also makes it send the smaller amount.
+    planted = (1 << 20) / staged.DELAY_SECONDS / 1e9
     assert planted / 3 < found["nodes"][3]["link_gb_per_s"][0] < planted * 1.01
     assert planted / 4 < found["all_to_all_gb_per_s"] < planted * 3 / 4 * 1.01
     assert any(warning.startswith("node3 reaches other nodes") for warning in found["warnings"])

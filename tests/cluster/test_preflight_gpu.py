@@ -36,6 +36,7 @@ def test_sockets_are_a_fault_only_where_a_fabric_is_expected(tmp_path, monkeypat
         [staged.__file__, str(tmp_path), "gpu", "ethernet", "infiniband"], 1, 2, 2, tmp_path
     )
     print((tmp_path / "nccl-0.log").read_text()[:6000])
+    assert not [path.read_text() for path in tmp_path.glob("ethernet/error-*")]
     found = json.loads((tmp_path / "ethernet/preflight.json").read_text())
     print(found)
     assert found["transport"] == "NCCL Socket"
@@ -44,4 +45,5 @@ def test_sockets_are_a_fault_only_where_a_fabric_is_expected(tmp_path, monkeypat
     assert not [warning for warning in found["warnings"] if "TCP" in warning]
     error = (tmp_path / "infiniband/error-0.txt").read_text()
     print(error)
+    assert "NCCL_IB_DISABLE is set to 1" in error
     assert "On node0, node1, NCCL fell back to TCP: it uses Socket." in error

@@ -1,4 +1,4 @@
-"""python -m snaketune.preflight.worker JOB_FILE
+"""python -m snaketune.train.preflight_worker JOB_FILE
 
 What torchrun starts for each rank of the `preflight` target.
 """

@@ -79,7 +79,7 @@ class Allocation:
         elif status.seconds_left is None:
             self._stopping.set_deadline(math.inf)
         else:
-            usual = min(LONGEST_MARGIN_SECONDS, (status.limit_seconds or 0) / 4)
+            usual = min(LONGEST_MARGIN_SECONDS, (status.limit_seconds or math.inf) / 4)
             margin = self._oversight.save_margin_seconds or usual
             self._stopping.set_deadline(time.time() + status.seconds_left - margin)
 

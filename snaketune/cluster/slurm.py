@@ -3,13 +3,17 @@
 import os
 import re
 import subprocess
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from snaketune.errors import UserError
 
 _PATIENCE_SECONDS = 60
-_FIELDS = ("JobID", "State", "RestartCnt", "TimeLeft", "TimeLimit", "NodeList", "Reason", "Name")
+_FIELDS = (
+    *("JobID", "State", "RestartCnt", "EndTime", "TimeLimit"),
+    *("NodeList", "Reason", "Partition", "Name"),
+)
 _ENDINGS = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "REVOKED"),
@@ -29,6 +33,7 @@ class Status:
     limit_seconds: int | None = None
     nodes: str = ""
     reason: str = ""
+    partition: str = ""
     name: str = ""
 
     @property
@@ -39,6 +44,7 @@ class Status:
 def ask(*command: str) -> str:
     # These hold the user's own filters and formats, which would hide jobs from us.
     ours = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    ours["SLURM_TIME_FORMAT"] = "%s"
     try:
         done = subprocess.run(
             command, env=ours, capture_output=True, text=True, timeout=_PATIENCE_SECONDS
@@ -79,15 +85,18 @@ def _queue(selection: str) -> list[Status]:
     found = []
     # A site's wrapper may print lines of its own.
     for line in (line for line in answer.splitlines() if line.count("|") >= len(_FIELDS)):
-        job, state, restarts, left, limit, *words = map(str.strip, line.split("|"))
-        times = _seconds(left), _seconds(limit)
-        found.append(Status(job, state, int(restarts), *times, words[0], words[1], words[2]))
+        job, state, restarts, end, limit, *words = map(str.strip, line.split("|"))
+        nodes, reason, partition, name, *_ = words
+        # Not squeue's TimeLeft, which knows nothing of preemption's grace time.
+        is_bounded = state == "RUNNING" and end.isdigit()
+        times = max(0, int(end) - int(time.time())) if is_bounded else None, _seconds(limit)
+        found.append(Status(job, state, int(restarts), *times, nodes, reason, partition, name))
     return found
 
 
-def _seconds(time: str) -> int | None:
-    """Read [[DAYS-]HOURS:]MINUTES:SECONDS. A job that is past its limit has INVALID time left."""
-    if not (match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", time)):
-        return 0 if time == "INVALID" else None
+def _seconds(span: str) -> int | None:
+    """Read [[DAYS-]HOURS:]MINUTES:SECONDS. None for UNLIMITED and the like."""
+    if not (match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", span)):
+        return None
     days, hours, minutes, seconds = (int(field or 0) for field in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

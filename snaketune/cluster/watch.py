@@ -134,6 +134,9 @@ class Watch:
             self._queue_reasons[status.job] = status.reason, since
             if status.reason not in _ORDINARY:
                 log.info("Slurm job %s (%s) waits: %s", status.job, self._step.name, status.reason)
+        # Of several partitions, Slurm gives the reason for one, and another may yet do.
+        if "," in status.partition:
+            return False
         is_overdue = status.reason in _DOUBTFUL and time.monotonic() - since > DOUBT_SECONDS
         return is_overdue or bool(_HOPELESS.fullmatch(status.reason))
 
@@ -184,7 +187,7 @@ class Watch:
 
 def _failed_to_launch(status: Status) -> bool:
     """Slurm holds such a job until someone releases it."""
-    return "launch failed" in status.reason.replace("_", " ") and status.state == "PENDING"
+    return status.state == "PENDING" and "requeued held" in status.reason.replace("_", " ")
 
 
 def _cancel(job: str) -> None:

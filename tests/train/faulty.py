@@ -26,11 +26,16 @@ def half_a_save(tensors, path):
 
 
 def train_step(loop, step):
+    if step == STEP:
+        # Or the fault could beat the save that the step before began.
+        loop.checkpoints.finish()
     if step == STEP and os.environ["RANK"] == RANK:
         if FAULT == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         elif FAULT == "kill-in-save":
             checkpoints.save_file = half_a_save
+        elif FAULT == "term":
+            os.kill(os.getpid(), signal.SIGTERM)
         elif FAULT == "hang":
             hang_here()
         else:

@@ -1,7 +1,9 @@
 """A run that is killed, crashes or hangs says why, and then resumes to the same adapter."""
 
+import os
 import pickle
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -100,6 +102,43 @@ def test_colossalai_with_zero_resumes_bit_for_bit(bench, tmp_path, colossal_pack
     bench.launch([job, unbroken], 2, colossal_packages)
     assert_identical(job.output, unbroken.output)
     assert_resumed(job.output, before)
+
+
+def test_sigterm_saves_the_step_that_it_interrupts(bench, tmp_path, monkeypatch):
+    launch_training(bench.job("llama", tmp_path / "unbroken", lora={"dropout": 0.2}))
+    job, real_step = bench.job("llama", tmp_path / "ended", lora={"dropout": 0.2}), Loop.train_step
+
+    def interrupted(loop, step):
+        if step == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real_step(loop, step)
+
+    monkeypatch.setattr(Loop, "train_step", interrupted)
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        launch_training(job)
+    assert kept(job.output) == ["step-5"]
+    assert not (job.output / "adapter").exists()
+    assert signal.getsignal(signal.SIGTERM) == before
+    launch_training(job)
+    assert_identical(job.output, tmp_path / "unbroken")
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_rank_stops_them_all_after_the_same_step(bench, tmp_path):
+    job = bench.job("llama", tmp_path)
+    (logs := job.state / "logs").mkdir(parents=True)
+    job.write(job.state / "job.json")
+    program = [Path(__file__).with_name("faulty.py"), job.state / "job.json", "term", 3, 1]
+    launch_ranks(list(map(str, program)), 1, 2, 1, logs)
+    assert kept(tmp_path) == ["step-3"]
+
+
+def test_a_node_that_cannot_see_the_store_is_named(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "gpu-7")
+    with pytest.raises(UserError, match="see its output above"):
+        launch_ranks(["-m", "this"], 1, 1, 1, tmp_path / "unmounted")
+    assert f"gpu-7 cannot write to {tmp_path}/unmounted" in capfd.readouterr().err
 
 
 def test_a_damaged_checkpoint_is_passed_over(bench, tmp_path):

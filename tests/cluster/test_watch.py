@@ -1,0 +1,105 @@
+"""Decisions on the states that a small test cluster cannot be brought into. See also blows.py."""
+
+import pytest
+
+from snaketune.cluster import slurm, watch
+from snaketune.cluster.slurm import Status
+from snaketune.job import Job
+from snaketune.store.attempts import recording
+from snaketune.store.plan import Plan
+from snaketune.store.step import Step
+
+STEP = Step("train", "train", 1, {}, {})
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Submits a job if none lives, and returns the decision on its given state."""
+    orders = []
+    monkeypatch.setattr(slurm, "ask", lambda *command: orders.append(command) or "")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    plan = Plan("run", tmp_path, {"cluster": {"max_restarts": 4}}, {STEP.product: STEP}, {})
+    watched = watch.Watch(plan, STEP, 0)
+
+    def follow(state, interrupted=False, saves=None, **fields):
+        if not watched.job:
+            watched.before_submitting()
+            watched.job = "7"
+        if interrupted:
+            job = Job({}, {}, {}, tmp_path, tmp_path)
+            with pytest.raises(SystemExit), recording(watched.product.attempts_folder, "run", job):
+                raise SystemExit
+        if saves:
+            (watched.product.state / f"checkpoints/step-{saves}").mkdir(parents=True)
+        return watched.decide({"7": Status("7", state, **fields)} if state else {})
+
+    follow.was_cancelled = lambda: ("scancel", "7") in orders
+    return follow
+
+
+@pytest.mark.parametrize(
+    ("state", "action", "told"),
+    [
+        ("OUT_OF_MEMORY", "stop", "Raise its stage's memory_gb"),
+        ("DEADLINE", "stop", "ended as DEADLINE"),
+        ("BOOT_FAIL", "submit", "did not boot. Restart 1 of at most 4"),
+        (None, "submit", "left the queue unfinished"),
+        ("SUSPENDED", "wait", ""),
+        ("COMPLETING", "wait", ""),
+    ],
+)
+def test_each_state_leads_somewhere(follow, state, action, told):
+    decision = follow(state)
+    assert decision.action == action
+    assert told in decision.reason
+
+
+def test_accounting_tells_that_a_forgotten_job_was_cancelled(follow, monkeypatch):
+    monkeypatch.setattr(slurm, "ask", lambda *command: "CANCELLED by 1000\n")
+    assert "was cancelled" in follow(None).reason
+
+
+def test_two_interruptions_in_a_row_without_progress_stop_the_run(follow):
+    actions = [follow("FAILED", True, saves).action for saves in (None, 5, None, None)]
+    assert actions == ["submit", "submit", "submit", "stop"]
+
+
+def test_a_time_out_is_judged_by_the_last_allocation_alone(follow):
+    assert follow("TIMEOUT", saves=5).action == "submit"
+    follow("PENDING", saves=9, restarts=1)
+    assert "without saving any new work" in follow("TIMEOUT", restarts=1).reason
+
+
+def test_slurms_requeues_and_our_submissions_share_one_cap(follow):
+    assert follow("PREEMPTED", restarts=2).action == "submit"
+    assert follow("PENDING", restarts=1).action == "wait"
+    assert follow("COMPLETING", restarts=2).action == "wait"
+    assert not follow.was_cancelled()
+    assert "max_restarts" in follow("PENDING", restarts=2).reason
+    assert follow.was_cancelled()
+
+
+@pytest.mark.parametrize(
+    ("reason", "action"),
+    [
+        ("launch failed requeued held", "submit"),
+        ("QOSMaxWallDurationPerJobLimit", "stop"),
+        ("QOSMaxGRESPerJob", "stop"),
+        ("QOSMaxGRESPerUser", "wait"),
+        ("JobHeldUser", "wait"),
+        ("ReqNodeNotAvail, Reserved for maintenance", "wait"),
+    ],
+)
+def test_only_a_job_that_would_queue_for_ever_is_cancelled(follow, reason, action):
+    assert follow("PENDING", reason=reason).action == action
+    assert follow.was_cancelled() == (action != "wait")
+
+
+def test_one_partitions_refusal_leaves_the_other(follow):
+    assert follow("PENDING", reason="PartitionTimeLimit", partition="short,long").action == "wait"
+
+
+def test_a_reason_that_nodes_coming_back_could_lift_is_given_time(follow, monkeypatch):
+    assert follow("PENDING", reason="PartitionNodeLimit").action == "wait"
+    monkeypatch.setattr(watch, "DOUBT_SECONDS", 0)
+    assert follow("PENDING", reason="PartitionNodeLimit").action == "stop"

@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch.nn.attention import sdpa_kernel
 
+from snaketune.command import log_to_stderr
 from snaketune.devices import pick_device
 from snaketune.evaluate.batches import ATTENTION_KERNELS
 from snaketune.evaluate.decoding import Decoder
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     args = parser.parse_args()
+    log_to_stderr()
     device = pick_device(args.device)
     model = random_model(args.layers, device)
     requests = draw_requests(args.requests, args.median_reply, args.sigma)

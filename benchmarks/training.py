@@ -111,6 +111,8 @@ def judge_case(case: str, results: Results) -> None:
         excess = ours["gradient_error"] / ours["plain_gradient_error"]
         judge(f"{case}: gradient error against plain bf16's", excess, most=1.25)
     if fp8 and "last_losses" in fp8:
+        # The loss curve alone would not notice gradients that lack a term.
+        judge(f"{case}: gradient error with fp8 compute", fp8["gradient_error"], most=0.5)
         gap = abs(fp8["last_losses"] / ours["last_losses"] - 1)
         judge(f"{case}: fp8's last losses against bf16's, in %", 100 * gap, most=2)
     if case != "layers":

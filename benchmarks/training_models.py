@@ -141,14 +141,14 @@ def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def write_samples(folder: Path, count: int) -> None:
+def write_samples(folder: Path, count: int, tokens_used: int) -> None:
     """Log-normal lengths, all tokens trained. A token has four successors, to be learnt."""
     random = np.random.default_rng(0)
     lengths = random.lognormal(0, 0.5, count).clip(max=3.2)
-    successors = random.integers(0, 1024, (1024, 4)).tolist()
+    successors = random.integers(0, tokens_used, (tokens_used, 4)).tolist()
     with SampleWriter(folder / "validation"), SampleWriter(folder / "train") as writer:
         for length in np.rint(lengths / lengths.mean() * MEAN_LENGTH).astype(int):
-            tokens = [int(random.integers(1024))]
+            tokens = [int(random.integers(tokens_used))]
             for turn in random.integers(0, 4, length - 1).tolist():
                 tokens.append(successors[tokens[-1]][turn])
             writer.add(tokens, np.ones(length, bool))

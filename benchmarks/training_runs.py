@@ -31,7 +31,9 @@ class Contender:
     def __init__(self, case: Case, setup: str, folder: Path, device: torch.device) -> None:
         self.case, self.setup, self.folder, self.device = case, setup, folder, device
         self.is_ours = setup in ("bf16", "fp8")
-        write_samples(folder, _SAMPLES)
+        write_samples(folder / "varied", _SAMPLES, 4096)
+        # Few enough tokens for an adapter on random weights to learn most of what follows each.
+        write_samples(folder / "simple", _SAMPLES, 32)
 
     def warm_up(self, checks: bool) -> Figures:
         """Compile on a few layers. The accuracy checks need no quiet GPU, so they run here."""
@@ -70,9 +72,14 @@ class Contender:
         return figures
 
     def _curve(self, case: Case) -> Figures:
-        loop = self._loop(replace(case, samples_per_step=4), lr=1e-3, max_steps=CURVE_STEPS)
+        loop = self._loop(
+            replace(case, samples_per_step=4), "simple", lr=1e-3, max_steps=CURVE_STEPS
+        )
         losses = [loop.train_step(step)["loss"] for step in range(1, CURVE_STEPS + 1)]
-        return {"first_loss": losses[0], "last_losses": statistics.mean(losses[-10:])}
+        return {
+            "losses": [round(loss, 3) for loss in losses[::10]],
+            "last_losses": statistics.mean(losses[-10:]),
+        }
 
     def _gradient_errors(self, case: Case) -> Figures:
         """Against uncompiled fp32, with uncompiled bf16 as the measure of bf16's own error."""
@@ -92,7 +99,9 @@ class Contender:
         found = {"gradient_error": gradient(), "plain_gradient_error": gradient(**plain)}
         return {name: ((x - exact).norm() / exact.norm()).item() for name, x in found.items()}
 
-    def _loop(self, case: Case, precision: str = "bf16", **train: Any) -> Loop:
+    def _loop(
+        self, case: Case, data: str = "varied", precision: str = "bf16", **train: Any
+    ) -> Loop:
         chosen = {
             "samples_per_step": case.samples_per_step,
             "activation_checkpointing": case.recomputes,
@@ -104,7 +113,9 @@ class Contender:
             unused | {"precision": precision, "lora": case.lora, "train": chosen | train}
         )
         folder = self.folder
-        inputs = {"model": folder, "train": folder / "train", "validation": folder / "validation"}
+        inputs = {"model": folder} | {
+            name: folder / data / name for name in ("train", "validation")
+        }
         spec = Spec.from_job(Job(inputs, settings_for(config), options_for(config), folder, folder))
         return Loop(
             spec, TorchEngine(spec, self.device, RandomCheckpoint(case, folder, self.device))

@@ -1,13 +1,16 @@
 """The key-value cache of the replies in progress, in two forms."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from snaketune.evaluate.graphs import Graphs
 
@@ -150,7 +153,8 @@ class SlotBatch(Batch):
         )
         for layer in self._layers:
             layer.positions, layer.width = positions, width
-        return self._forward(ids, mask[:, None, None], positions, Cache(layers=[*self._layers]))
+        with _attending_in_groups():
+            return self._forward(ids, mask[:, None, None], positions, Cache(layers=[*self._layers]))
 
     def _reserve(self, width: int) -> None:
         if width > self._layers[0].stores[0].shape[2]:
@@ -188,6 +192,27 @@ class _SlotLayer(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.width - 1
+
+
+@contextmanager
+def _attending_in_groups() -> Iterator[None]:
+    """Given a mask, transformers copies the cache once for each query head that shares it."""
+    usual = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def attend(module: Any, query: Any, key: Any, value: Any, mask: Any = None, **more: Any) -> Any:
+        rows, heads, _, width = query.shape
+        if heads == key.shape[1] or mask is None or more.get("position_bias") is not None:
+            return usual(module, query, key, value, **{"attention_mask": mask} | more)
+        # With one new token, a group's heads can pass for the tokens of one head.
+        grouped = query.reshape(rows, key.shape[1], -1, width)
+        output = scaled_dot_product_attention(grouped, key, value, mask, scale=more.get("scaling"))
+        return output.reshape(rows, 1, heads, -1), None
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 def _shared_start(prompts: Sequence[list[int]]) -> int:

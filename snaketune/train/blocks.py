@@ -5,14 +5,22 @@ Recomputing a half then leaves out its last projection, whose result no gradient
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from snaketune.train.fusion import fused
 from snaketune.train.network import Decoder
+from snaketune.train.projections import project
+
+_READ_THE_INPUT = (
+    *("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa"),
+    *("gate_proj", "up_proj"),
+)
 
 
 def run_in_halves(network: Decoder, recomputed_layers: int) -> None:
@@ -43,13 +51,37 @@ def _run(half: Callable[[torch.Tensor], Any], rows: torch.Tensor, recomputes: bo
     return checkpoint(half, rows, use_reentrant=False) if recomputes else half(rows)
 
 
+class _Rewired:
+    """Stands for `self` in transformers' own forward pass, with `project` for its linear layers."""
+
+    def __init__(self, module: nn.Module, x: torch.Tensor) -> None:
+        self._module = module
+        first = [name for name in _READ_THE_INPUT if getattr(module, name, None) is not None]
+        outputs = project(x, [getattr(module, name) for name in first])
+        self._outputs = dict(zip(first, outputs, strict=True))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._outputs:
+            return lambda _: self._outputs[name]
+        if isinstance(method := getattr(type(self._module), name, None), FunctionType):
+            return partial(method, self)
+        found = getattr(self._module, name)
+        return (lambda x: project(x, [found])[0]) if isinstance(found, nn.Linear) else found
+
+
+def _mlp(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return type(module).forward(_Rewired(module, x), x)
+
+
 def _attention_half(
     rows: torch.Tensor, rotation: Any, boundaries: dict[str, Any], block: Any, recomputes: bool
 ) -> torch.Tensor:
     def half(rows: torch.Tensor) -> torch.Tensor:
         angles = tuple(x[None] for x in rotation) if isinstance(rotation, tuple) else rotation[None]
-        output, _ = block.self_attn(
-            hidden_states=block.input_layernorm(rows.unsqueeze(0)),
+        x = block.input_layernorm(rows.unsqueeze(0))
+        output, _ = type(block.self_attn).forward(
+            _Rewired(block.self_attn, x),
+            hidden_states=x,
             position_embeddings=angles,
             attention_mask=None,
             **boundaries,
@@ -64,7 +96,7 @@ _fused_attention_half = fused(_attention_half)
 
 @fused
 def _dense_half(rows: torch.Tensor, block: Any, recomputes: bool) -> torch.Tensor:
-    return _run(lambda x: x + block.mlp(block.post_attention_layernorm(x)), rows, recomputes)
+    return _run(lambda x: x + _mlp(block.mlp, block.post_attention_layernorm(x)), rows, recomputes)
 
 
 def _mixture(block: Any, rows: torch.Tensor) -> torch.Tensor:
@@ -78,4 +110,4 @@ def _all_but_routed(rows: torch.Tensor, block: Any) -> tuple[torch.Tensor, ...]:
     x = block.post_attention_layernorm(rows)
     _, weights, chosen = block.mlp.gate(x)
     shared = getattr(block.mlp, "shared_experts", None)
-    return rows if shared is None else rows + shared(x), x, chosen, weights
+    return rows if shared is None else rows + _mlp(shared, x), x, chosen, weights

@@ -73,6 +73,8 @@ class Checkpoints:
         if tensors:
             with replacing(self._unfinished(step) / name) as partial:
                 save_file(tensors, partial)
+                # safetensors makes files that only their owner can read.
+                partial.chmod(partial.parent.stat().st_mode & 0o666)
                 hashes[name] = hash_file(partial)
         write_json(self._unfinished(step) / f"written-{self._rank}.json", hashes)
 

@@ -9,7 +9,7 @@ from torch import nn
 from snaketune.errors import UserError
 from snaketune.train.building import check_stored, stored_names
 from snaketune.train.experts import StackedLinear
-from snaketune.train.fp8 import COMPUTE_ALIGNMENT, FP8, Fp8Linear, Fp8Weight, quantise
+from snaketune.train.fp8 import COMPUTE_ALIGNMENT, FP8, Fp8Weight, quantise
 from snaketune.train.network import Decoder
 from snaketune.weights.checkpoint import Checkpoint
 
@@ -39,8 +39,6 @@ def load_fp8(
         read = _rounded if rounds else _as_published
         codes, scales = zip(*(read(checkpoint, name, device) for name in names), strict=True)
         height, width = (1, shape[-1]) if rounds else blocks.pop() or (0, 0)
-        if isinstance(layer, nn.Linear):
-            layer.__class__ = Fp8Linear
         join: Any = torch.stack if isinstance(layer, StackedLinear) else itemgetter(0)
         layer.fp8 = Fp8Weight(join(codes).view(FP8), join(scales), height, width, rounds)
         layer.register_parameter("weight", None)

@@ -76,6 +76,11 @@ def _fill(share: list[int], lengths: dict[int, int], capacity: int) -> list[list
             room.append(capacity)
         groups[place].append(index)
         room[place] -= lengths[index]
+    # In a nearly empty last pass the GPU would wait for Python, so it shares with the one before.
+    if len(groups) > 1 and room[-1] > capacity / 2:
+        halves = _balance({index: lengths[index] for index in groups[-2] + groups[-1]}, 2)
+        if all(sum(lengths[index] for index in half) <= capacity for half in halves):
+            groups[-2:] = halves
     return groups
 
 

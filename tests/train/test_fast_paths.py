@@ -16,7 +16,9 @@ from snaketune.train.experts import StackedLinear
 from snaketune.train.fp8 import FP8, Fp8Weight, dequantise, quantise
 from snaketune.train.groups import Groups
 from snaketune.train.loop import Loop
-from snaketune.train.spec import Spec
+from snaketune.train.lora import adapt_linear
+from snaketune.train.projections import project
+from snaketune.train.spec import Lora, Spec
 from snaketune.train.torch_engine import TorchEngine
 from snaketune.weights.checkpoint import Checkpoint
 
@@ -28,6 +30,7 @@ CLUSTER = {"device": "gpu" if HAS_GPU else "cpu"}
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     fusion.set_fusion(HAS_GPU)
+    counters.clear()
     yield
     fusion.set_fusion(False)
 
@@ -88,7 +91,9 @@ def test_fp8_compute_stays_within_fp8_error_in_both_directions(counts):
         layer.fp8, groups = rounded, Groups(torch.tensor(counts, device=DEVICE))
         found, wanted = layer.frozen(x, groups), groups.looped(x.float(), weight)
     else:
-        found, wanted = rounded.multiply(x), x.float() @ weight.T
+        layer = torch.nn.Linear(96, 48, bias=False)
+        layer.fp8 = rounded
+        (found,), wanted = project(x, [layer]), x.float() @ weight.T
     assert 0.005 < error(found, wanted) < 0.05
     gradients = [torch.autograd.grad(y, x, slope.to(y.dtype))[0] for y in (found, wanted)]
     assert 0.005 < error(*gradients) < 0.05
@@ -103,6 +108,23 @@ def test_the_chunked_loss_equals_cross_entropy(monkeypatch, rows):
     wanted = cross_entropy(hidden @ head.T, targets, reduction="sum")
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(y / 7, hidden) for y in (found, wanted)))
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+@pytest.mark.parametrize("adapted", [(), (1,), (0, 2), (0, 1, 2)])
+def test_joint_projections_equal_each_layer_alone(adapted, dropout):
+    layers = torch.nn.ModuleList(torch.nn.Linear(8, 5 + n, bias=n == 1) for n in range(3))
+    layers.requires_grad_(False)
+    for number in adapted:
+        adapt_linear(layers[number], 5 + number, 8, Lora(3, 5.0, dropout, []))
+    x = torch.randn(1, 6, 8, requires_grad=True)
+    leaves = [x, *(torch.nn.init.normal_(p) for p in layers.parameters() if p.requires_grad)]
+    results = []
+    for run in (lambda: project(x, layers), lambda: [layer(x) for layer in layers]):
+        torch.manual_seed(0)
+        y = torch.cat(run(), dim=-1)
+        results.append([y, *torch.autograd.grad(y.square().sum(), leaves)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
 def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **unused):
@@ -152,7 +174,6 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
         return row
 
     monkeypatch.setattr(Loop, "train_step", counted_step)
-    counters.clear()
     settings = {"activation_checkpointing": recomputes, "tokens_per_pass": 48}
     precision = "bf16" if HAS_GPU else "fp32"
     recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, precision=precision, **settings))
@@ -163,9 +184,11 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
     assert graphs[0] or kind == "starved"
 
 
-@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
-def test_fp8_compute_gives_nearly_the_references_gradients(bench, tmp_path, kind):
-    settings = {"fp8_compute": True, "precision": "bf16", "compile": False, "max_steps": 1}
+@pytest.mark.parametrize(("kind", "compiles"), [("llama", True), ("deepseek_v3", False)])
+def test_fp8_compute_gives_nearly_the_references_gradients(
+    bench, tmp_path, whole_pass_attention, kind, compiles
+):
+    settings = {"fp8_compute": True, "precision": "bf16", "compile": compiles, "max_steps": 1}
     recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, **settings))
     found, reference = load_file(tmp_path / "gradients-1-0.safetensors"), bench.reference(kind)
     ours, theirs = (
@@ -173,6 +196,7 @@ def test_fp8_compute_gives_nearly_the_references_gradients(bench, tmp_path, kind
         for gradients in (found, reference.gradients[1])
     )
     assert 0.04 < error(ours, theirs) < 0.4
+    assert not counters["graph_break"]
     assert losses(tmp_path) == pytest.approx(reference.losses[:1], rel=0.01)
 
 

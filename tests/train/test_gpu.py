@@ -9,6 +9,8 @@ from snaketune.train.launch import launch_training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
+# test_fast_paths.py covers compiling, which would take most of the time here.
+GPU = {"cluster": {"device": "gpu"}, "compile": False}
 OFFLOAD = {"offload_parameters": True, "offload_activations": True}
 LAYOUTS = {
     "torch": [
@@ -30,19 +32,19 @@ def check(bench, kind, precision, output):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("kind", ["deepseek_v3", "starved", "qwen2", "gpt2"])
 def test_one_gpu_matches_the_reference(bench, tmp_path, kind, precision):
-    recording.record(bench.job(kind, tmp_path, cluster={"device": "gpu"}, precision=precision))
+    recording.record(bench.job(kind, tmp_path, precision=precision, **GPU))
     check(bench, kind, precision, tmp_path)
 
 
 def test_the_launcher_runs_a_rank_under_nccl(bench, tmp_path):
-    job = bench.job("llama", tmp_path, cluster={"device": "gpu"}, precision="fp32", **OFFLOAD)
+    job = bench.job("llama", tmp_path, precision="fp32", **GPU, **OFFLOAD)
     launch_training(job)
     assert losses(tmp_path) == pytest.approx(bench.reference("llama").losses, abs=1e-4)
 
 
 @pytest.mark.parametrize("engine", LAYOUTS)
 def test_nccl_ranks_match_the_reference(bench, tmp_path, request, engine):
-    common = {"engine": engine, "cluster": {"device": "gpu"}}
+    common = {"engine": engine} | GPU
     jobs = [
         bench.job(kind, tmp_path / str(number), precision=precision, **common, **settings)
         for number, (kind, precision, settings) in enumerate(LAYOUTS[engine])

@@ -98,20 +98,20 @@ def judge_transport(ranks: list[Rank], network: str | None) -> list[Finding]:
 
 
 def judge_bandwidth(ranks: list[Rank], oversight: Oversight) -> list[Finding]:
+    """Rates differ with a GPU's place on its bus, so its peers are those in the same place."""
     found = []
-    # Inside a node, rates differ with the layout of its bus, so whole nodes are compared.
-    nodes = _by(ranks, lambda rank: rank.node).values()
-    worst = [min(node, key=lambda rank: rank.inside_node or 0) for node in nodes]
-    across = _laggards(ranks, lambda rank: rank.across_nodes, SLOW_LINK)
-    inside = _laggards(worst, lambda rank: rank.inside_node, SLOW_LINK)
-    for slow, whom, what in (
-        (across, "other nodes", "its network cards and cables"),
-        (inside, "the node's other ranks", "`nvidia-smi topo -m` there"),
-    ):
-        for rank, rate, usual in slow:
-            text = f"{rank.name} reaches {whom} at {rate:.3g} GB/s, and its peers at {usual:.3g}."
+    per_node = len(ranks) // (ranks[-1].node + 1)
+    for alike in _by(ranks, lambda rank: rank.rank % per_node).values():
+        for rank, rate, usual in _laggards(alike, lambda rank: rank.across_nodes, SLOW_LINK):
+            text = f"{rank.name} reaches other nodes at {rate:.3g} GB/s, and its peers at"
+            text += f" {usual:.3g}. Check its network cards and cables. {_avoid(rank)}"
             # gloo's rate depends on the CPUs' other work.
-            found.append(Finding(f"{text} Check {what}. {_avoid(rank)}", is_fault=bool(rank.gpu)))
+            found.append(Finding(text, is_fault=bool(rank.gpu)))
+        for rank, rate, usual in _laggards(alike, lambda rank: rank.inside_node, SLOW_LINK):
+            text = f"{rank.name} reaches its neighbour at {rate:.3g} GB/s, and its peers at"
+            text += f" {usual:.3g}. Check `nvidia-smi topo -m` there. {_avoid(rank)}"
+            # While it outruns the network, it holds little up.
+            found.append(Finding(text, bool(rank.gpu) and rate < (rank.across_nodes or 0)))
     least, rates = oversight.min_all_reduce_gb_per_s, [r.all_reduce for r in ranks if r.all_reduce]
     if least and rates and min(rates) < least:
         found.append(

@@ -151,6 +151,15 @@ def test_one_slow_gpu_or_link_is_a_fault_and_ordinary_spread_is_not():
     assert "--exclude=gpu-1" in only(judge_bandwidth(ranks, Oversight()))
 
 
+def test_a_layout_that_all_nodes_share_or_that_holds_nothing_up_stops_no_job():
+    ranks = cluster(per_node=4)
+    for far_from_the_card in ranks[3::4]:
+        far_from_the_card.across_nodes = 10
+    assert judge_bandwidth(ranks, Oversight()) == []
+    ranks[0].inside_node = 60
+    assert "GPU 0 of gpu-0" in only(judge_bandwidth(ranks, Oversight()), is_fault=False)
+
+
 def test_of_two_nodes_the_slow_one_is_named_and_another_model_is_not_slow():
     ranks = cluster(nodes=2, per_node=1)
     ranks[0].matmul_tflops = 300

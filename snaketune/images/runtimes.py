@@ -2,8 +2,8 @@
 
 Under each, the job's variables pass into the image, and the image's own override them.
 
-enroot and Apptainer serve a .sqsh through a FUSE process, which the signals that warn a Slurm job of
-its end also kill. So a program that must outlive that warning gets an unpacked copy, as pyxis makes.
+enroot and Apptainer serve a .sqsh through a FUSE process, which dies of the signals that warn a
+Slurm job of its end. So a program that must outlive them gets an unpacked copy, as under pyxis.
 """
 
 import os

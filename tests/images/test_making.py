@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -93,10 +94,9 @@ def test_each_tool_imports_what_was_pushed(pushed, registry, tool, tmp_path):
     # A PATH on which this tool is the only one that can import.
     (tmp_path / "bin").mkdir()
     others = {"docker", "podman", "buildah", "apptainer", "enroot"} - {tool}
-    for folder in reversed(os.get_exec_path()):
-        for name in set(os.listdir(folder) if os.path.isdir(folder) else ()) - others:  # noqa: PTH
-            (tmp_path / "bin" / name).unlink(missing_ok=True)
-            (tmp_path / "bin" / name).symlink_to(f"{folder}/{name}")
+    programs = (path for folder in reversed(os.get_exec_path()) for path in Path(folder).glob("*"))
+    for name, path in {path.name: path for path in programs if path.name not in others}.items():
+        (tmp_path / "bin" / name).symlink_to(path)
     words = ["--source", f"docker://{pushed[0]}", "--output", tmp_path / "a.sqsh"]
     login = {VARIABLE: f"me:{PASSWORD}@{registry}"}
     done = image_script(*words, PATH=str(tmp_path / "bin"), **login)

@@ -1,6 +1,6 @@
 # DeepSeek-R1 on NuminaMath-TIR, with the hyperparameters and the layout of AWS's
 # ColossalAI recipe. Planned, never run: it needs 15 nodes of 8 H200, 2.8 TB in the store, and
-# `vllm` on the PATH of the generation jobs.
+# either cluster.runtime or `vllm` on the PATH of the generation jobs.
 name: deepseek-r1
 model:
   source: deepseek-ai/DeepSeek-R1

@@ -59,6 +59,10 @@ class Anatomy:
         """With the head's."""
         return self.hidden * self.vocabulary * (1 if self.is_tied else 2)
 
+    def adapter_values(self, targets: list[str], rank: int) -> int:
+        matrices = (matrix for layer in self.layers for matrix in layer.matrices)
+        return sum(matrix.copies * matrix.adapter_values(targets, rank) for matrix in matrices)
+
     def _layer(self, index: int) -> Layer:
         config = self._config
         experts = FAMILIES[config["model_type"]].expert_count(config)

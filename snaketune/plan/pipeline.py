@@ -28,6 +28,8 @@ class Pipeline:
     plan: Plan
     runs: dict[str, "Pipeline"] = field(default_factory=dict)
     """In a sweep, each run as it would be on its own, by label."""
+    model: Model | None = None
+    """Of a single run."""
 
 
 def build_pipeline(config: Config, envs: Path) -> Pipeline:
@@ -59,7 +61,7 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
         _pass_through_cast(graph, model)
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     plan = Plan(run_id, store, resolved, graph.steps, graph.links, graph.with_cards)
-    return Pipeline(graph, plan)
+    return Pipeline(graph, plan, model=model)
 
 
 def _pass_through_cast(graph: Graph, model: Model) -> None:

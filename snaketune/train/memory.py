@@ -43,8 +43,9 @@ class Memory:
         )
         self.weights = self._weights()
 
-    def peak(self, fit: Fit) -> int:
-        return self.weights + self.adapter + self.activations(fit)
+    def peak(self, fit: Fit, longest_sample: int = 0) -> int:
+        fullest = Fit(max(fit.tokens_per_pass, longest_sample), fit.recomputed_layers)
+        return self.weights + self.adapter + self.activations(fullest)
 
     def activations(self, fit: Fit) -> int:
         spec, hidden, tokens = self._spec, self._model.hidden, fit.tokens_per_pass
@@ -69,8 +70,7 @@ class Memory:
         counts = range(count + 1) if recomputes is None else [count if recomputes else 0]
         choices = [Fit(size, recomputed) for size in sizes for recomputed in counts]
         for choice in sorted(choices, key=self._relative_time):
-            fullest = Fit(max(choice.tokens_per_pass, longest_sample), choice.recomputed_layers)
-            if self.peak(fullest) <= USABLE_SHARE * card_bytes:
+            if self.peak(choice, longest_sample) <= USABLE_SHARE * card_bytes:
                 return choice
         return choices[-1]
 

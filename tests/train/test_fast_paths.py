@@ -223,4 +223,4 @@ def test_the_sizes_worked_out_from_the_config_are_the_real_ones(bench, tmp_path,
     frozen = sum(p.numel() for p in weights if not p.requires_grad)
     assert sum(m.copies * m.values for m in matrices) == frozen
     trained = sum(factor.parameter.numel() for factor in engine.factors)
-    assert sum(m.copies * m.adapter_values(["all-linear"], 4) for m in matrices) == trained
+    assert model.adapter_values(["all-linear"], 4) == trained

@@ -1,0 +1,74 @@
+"""snaketune plan [--configfile FILE] [--config KEY=VALUE] [--gpu-gib N]
+
+Show what will run, and estimate its disk space and GPU memory. It builds nothing.
+"""
+
+import argparse
+import shutil
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+from snaketune import ROOT, command
+from snaketune.config.runs import Runs
+from snaketune.config.work_folder import add_config_flags, runs_from_flags
+from snaketune.errors import UserError
+from snaketune.plan.disk import bytes_to_write
+from snaketune.plan.gpu_memory import CARDS, describe_memory
+from snaketune.plan.pipeline import Pipeline
+from snaketune.plan.status import statuses
+from snaketune.plan.sweep import build_runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    add_config_flags(parser)
+    parser.add_argument("--gpu-gib", type=float, help="one GPU's memory; default: H100 and H200")
+    args = parser.parse_args()
+    if args.gpu_gib is not None and not 0 < args.gpu_gib < 1e6:
+        raise UserError("--gpu-gib is one GPU's memory in GiB, such as 80.")
+    runs = runs_from_flags(args)
+    pipeline = build_runs(runs, ROOT / "envs")
+    print(*steps_and_disk(pipeline), "", *memory(runs, pipeline, args.gpu_gib), sep="\n")
+
+
+def steps_and_disk(pipeline: Pipeline) -> Iterator[str]:
+    plan, rows, needed = pipeline.plan, list(statuses(pipeline, {})), 0
+    width = max(len(row.step) for row in rows)
+    yield f"{'step':<{width}}  {'':<10}  estimated disk"
+    for row in rows:
+        step = plan.step(row.step)
+        owner = next((r for r in pipeline.runs.values() if step.product in r.plan.steps), pipeline)
+        writes = row.will_run and row.state != "cached"
+        size = bytes_to_write(plan, step, owner.model) if writes and owner.model else None
+        needed += size or 0
+        verdict = "will run" if writes else "cached" if row.state == "cached" else "not needed"
+        yield f"{row.step:<{width}}  {verdict:<10}  {'' if size is None else _size(size)}".rstrip()
+    disk = next(folder for folder in (plan.store, *plan.store.parents) if folder.exists())
+    free = shutil.disk_usage(disk).free
+    yield (
+        f"\nThe store needs an estimated {_size(needed)} more, and {disk} has {_size(free)} free: "
+        f"{'it fits' if needed <= free else 'it DOES NOT FIT'}."
+    )
+    yield "Steps without a figure and quotas are not counted. Files in the Hub cache are."
+
+
+def memory(runs: Runs, pipeline: Pipeline, gpu_gib: float | None) -> Iterator[str]:
+    for label, config in runs.configs.items():
+        run, cluster = pipeline.runs.get(label, pipeline), config.cluster
+        step = pipeline.plan.steps[run.plan.step("train").product]
+        if cluster.device_for("train") != "gpu" and not gpu_gib:
+            yield f"{step.name}: asks for no GPU."
+        elif run.model:
+            kind = (cluster.stage("train").gpu_type or "").lower()
+            named = {name: gib for name, gib in CARDS.items() if name in kind}
+            cards = {"GPU": gpu_gib} if gpu_gib else named or CARDS
+            yield from describe_memory(step, run.model, cards, config.train.max_length)
+
+
+def _size(size: int) -> str:
+    return tqdm.format_sizeof(size, "B")
+
+
+if __name__ == "__main__":
+    command.run(main)

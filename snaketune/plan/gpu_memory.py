@@ -1,0 +1,70 @@
+"""What a planned training step needs of each GPU, and a layout that fits if this one does not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from snaketune.job import Job
+from snaketune.models.anatomy import Anatomy, anatomy_of
+from snaketune.plan.sources import Model
+from snaketune.store.step import Step
+from snaketune.train.memory import GIB, USABLE_SHARE, Memory
+from snaketune.train.spec import Layout, Spec
+
+# In GiB, as CUDA reports them.
+CARDS = {"h100": 79.2, "h200": 139.8}
+_MOST_GPUS = 512
+
+
+def describe_memory(
+    step: Step, model: Model, cards: dict[str, float], longest: int
+) -> Iterator[str]:
+    paths = dict.fromkeys(("model", "train", "validation"), Path())
+    spec = Spec.from_job(Job(paths, step.settings, step.options, Path(), Path()))
+    divided = {name: size for name, size in vars(spec.parallel).items() if size > (name != "zero")}
+    yield (
+        f"{step.name}: {spec.nodes} × {spec.ranks_per_node} ranks, {spec.engine} engine, "
+        f"{spec.precision}{''.join(f', {name} {size}' for name, size in divided.items())}"
+    )
+    if not (shape := anatomy_of(model.config)):
+        yield "  No estimate of memory: the model is of no family that snaketune knows."
+        return
+    for name, gib in cards.items():
+        memory = _memory(spec, shape, model)
+        fit = memory.fit(gib * GIB, longest)
+        fits = _fits(memory, gib, longest)
+        yield (
+            f"  {name} ({gib:g} GiB): {'fits' if fits else 'DOES NOT FIT'}, "
+            f"an estimated {memory.peak(fit) / GIB:.1f} GiB of a usable {USABLE_SHARE * gib:.1f}"
+        )
+        yield (
+            f"    weights {memory.weights / GIB:.1f}, adapter and optimiser "
+            f"{memory.adapter / GIB:.1f}, activations {memory.activations(fit) / GIB:.1f}; "
+            f"passes of {fit.tokens_per_pass:,} tokens, {fit.recomputed_layers} layers recomputed"
+        )
+        if not fits:
+            yield f"    {_smallest_that_fits(spec, shape, model, gib, longest)}"
+
+
+def _memory(spec: Spec, shape: Anatomy, model: Model) -> Memory:
+    by_default = spec.engine == "torch" and spec.precision == "bf16"
+    return Memory(spec, shape, model.is_fp8, by_default if spec.compile is None else spec.compile)
+
+
+def _fits(memory: Memory, gib: float, longest: int) -> bool:
+    return memory.peak(memory.fit(gib * GIB, longest), longest) <= USABLE_SHARE * gib * GIB
+
+
+def _smallest_that_fits(spec: Spec, shape: Anatomy, model: Model, gib: float, longest: int) -> str:
+    defaults = {"tokens_per_pass": None, "activation_checkpointing": None, "frozen_weights": None}
+    experts = max((m.copies for layer in shape.layers for m in layer.routed), default=1)
+    for gpus in (2**power for power in range(_MOST_GPUS.bit_length())):
+        key = "experts" if experts % gpus == 0 else "shard"
+        layout = replace(Layout(1, 1, 1, 0), **{key: gpus})
+        other = replace(spec, engine="torch", parallel=layout, **defaults)  # type: ignore[arg-type]
+        if _fits(_memory(other, shape, model), gib, longest):
+            return (
+                f"The torch engine's defaults fit {gpus} of them, with "
+                f"train.parallel: {{{key}: {gpus}}}."
+            )
+    return "No plain layout fits: try train.offload_activations, or a lower train.max_length."

@@ -21,7 +21,7 @@ from typing import Any
 from judging import finish, judge
 
 SETUPS = {
-    "dense": ["plain", "liger", "compiled", "bf16", "fp8"],
+    "dense": ["eager", "liger", "compiled", "bf16", "fp8"],
     "layers": ["plain", "bf16", "fp8"],
     "rank": ["bf16"],
 }

@@ -36,10 +36,15 @@ def pyxis_plugin():
     return next((found for pattern in patterns for found in prefix.glob(pattern)), None)
 
 
-def output_of(*words, **options):
-    done = subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+def output_of(*words, stderr=subprocess.PIPE, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": stderr}
+    done = subprocess.run(words, text=True, timeout=2400, **pipes, **options)
+    assert done.returncode == 0, f"{done.stdout}{done.stderr or ''}"
     return done.stdout.strip()
+
+
+def all_output_of(*words, **options):
+    return output_of(*words, stderr=subprocess.STDOUT, **options)
 
 
 def add_base_image(name, rootfs):

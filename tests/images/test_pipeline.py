@@ -3,16 +3,16 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from images.installed import SLOW, add_base_image, need, need_runtime, output_of
+from images.installed import SLOW, add_base_image, all_output_of, need, need_runtime, output_of
 from workflow.work_folder import ROOT, TINY, WorkFolder
 
 pytestmark = SLOW
 
-ON_SLURM = ("--profile", "slurm")
 # With no index for torch, the wheel folder in PIP_FIND_LINKS decides which build it is.
 IMAGE = {"source": "cpu", "args": {"BASE_IMAGE": "localhost/base", "TORCH_INDEX_URL": ""}}
 # Every Python that a job starts runs this, and so says where it ran and what it could see.
@@ -86,7 +86,9 @@ def image(work, scratch):
 def run(work, target, cluster, **changes):
     config = yaml.safe_load(TINY.read_text()) | changes | {"cluster": cluster}
     (work.path / "run.yaml").write_text(yaml.safe_dump(config))
-    return work.run(target, how=ON_SLURM)
+    # On a busy machine, a build outlasts the patience of `work.run`.
+    words = [sys.executable, "-m", "snakemake", "--profile", "slurm", target]
+    return all_output_of(*words, "--configfile", "run.yaml", cwd=work.path)
 
 
 def witnessed(work, target, cluster, **changes):

@@ -168,7 +168,8 @@ class Invocation:
         path = (_RUNS / f"main-{hash_json(pins)[:8]}.yaml").absolute()
         if not path.exists():
             packages = ["python=3.11", "pip", {"pip": pins}]
-            channels = ["conda-forge", "nodefaults"]
+            # conda takes `nodefaults` for a channel here, which a mirror does not have.
+            channels = ["conda-forge"]
             with stopping_on_mistakes():
                 write_text(path, yaml.safe_dump({"channels": channels, "dependencies": packages}))
         # Snakemake would take braces in the work folder's name for wildcards.

@@ -67,6 +67,10 @@ def show(store: Path, uses: garbage.Uses, found: list[Item], chosen: list[Item])
     for folder, is_seen in uses.folders.items():
         unseen = "  (not found from here, so its runs are kept; if it is gone, use --forget)"
         print(f"  {folder}{'' if is_seen else unseen}")
+    if uses.unfinished:
+        print("\nNot finished, so all that they use is kept:")
+    for results in sorted(uses.unfinished):
+        print(f"  {results}")
     if chosen:
         print("\nTo be freed:")
     for item, count in zip(chosen, garbage.freed_bytes(each.path for each in chosen), strict=True):

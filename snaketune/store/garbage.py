@@ -42,6 +42,8 @@ class Uses:
     """A job has these in use, or they are part of a run that is not finished."""
     folders: dict[Path, bool] = field(default_factory=dict)
     """The work folders that use the store, and whether each can be seen from here."""
+    unfinished: set[Path] = field(default_factory=set)
+    """The results folders of the runs that are not finished."""
 
 
 def find_uses(store: Path, forgotten: Collection[Path] = ()) -> Uses:
@@ -84,6 +86,8 @@ def _add_claim(uses: Uses, claim: Claim, running: bool, store: Path) -> None:
     finished = not running and all(Product(store, name).manifest() for name in claim.results)
     (uses.kept if finished else uses.busy).update(claim.products)
     uses.needed.update(claim.borrowed)
+    if not finished:
+        uses.unfinished.add(folder / RESULTS / claim.name)
 
 
 def _add_what_they_are_made_from(uses: Uses, store: Path) -> None:

@@ -16,7 +16,7 @@ from sources.fake_hub import folder_files
 
 from snaketune import ROOT
 from snaketune.builtin.tiny_deepseek import write_tiny_deepseek
-from snaketune.store.product import products_in
+from snaketune.store.product import Product, products_in
 
 VICTIMS = ("everything", "everything", "snakemake", "job", "SIGTERM", "Ctrl-C")
 SHARD = "model-00002-of-000004.safetensors"
@@ -95,11 +95,15 @@ class Campaign:
         """Up to `count` times. Returns how many found the pipeline at work."""
         victims = self.random.choices(VICTIMS, k=count)
         for done, moment in enumerate(self.moments(count)):
-            if not run.start_until(moment):
+            left = [name for name in self.seconds if not Product(run.store, name).sealed_as()]
+            if left and moment.product not in left:
+                # That moment is past, and a kill before Snakemake has even started proves nothing.
+                (moment,) = self.moments(1, (left[0],))
+            if not (left and run.start_until(moment)):
                 return done
-            run.kill(victims[done])
+            struck = run.kill(victims[done])
             self.tally["kills, by victim"][victims[done]] += 1
-            self.tally["kills, by step"][moment.product.partition("-")[0]] += 1
+            self.tally["kills, by the step at work"][struck or "between jobs"] += 1
         return count
 
     def fill_disk(self, run, kinds):

@@ -100,10 +100,14 @@ class Run:
         return {each: attempt for each, attempt in attempts if attempt["outcome"] == "running"}
 
     def kill(self, victim):
-        """Strike, and wait for Snakemake to end. Orphans are left to go on."""
+        """Strike, and wait for Snakemake to end. Orphans are left to go on.
+
+        Returns the kind of a step that was at work, if any.
+        """
         family = [self._main, *self._main.children(recursive=True)]
         self._processes.update(family)
-        jobs = {attempt["pid"] for attempt in self.at_work().values()} if victim == "job" else ()
+        at_work = self.at_work()
+        jobs = {attempt["pid"] for attempt in at_work.values()}
         chosen, sent = {
             "everything": (family, signal.SIGKILL),
             "snakemake": (family[:1], signal.SIGKILL),
@@ -115,6 +119,7 @@ class Run:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(sent)
         self.wait()
+        return next((product.kind for product in at_work), None)
 
     def end_orphans(self):
         for process in self._processes:

@@ -53,7 +53,7 @@ def test_an_unfinished_run_keeps_its_checkpoints_its_cast_and_the_results_before
     plan, running = built.begin(lr=2)
     with running, pytest.raises(KeyboardInterrupt):
         built.step(plan, "train", work=interrupt)
-    built.command("gc", *EVERYTHING)
+    assert f"is kept:\n  {built.folder}/results/toy" in built.command("gc", *EVERYTHING)[1]
     assert kinds(built) == ["cast", "generate", "merge", "train", "train"]
 
 

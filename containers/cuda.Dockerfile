@@ -3,7 +3,7 @@
 ARG CUDA_VERSION=13.0.2
 ARG UBUNTU_VERSION=24.04
 ARG BASE_IMAGE=docker.io/nvidia/cuda:${CUDA_VERSION}-base-ubuntu${UBUNTU_VERSION}
-# Only /opt/nccl-tests/build is taken from this image. The versions below are the ones in its tag.
+# Only /opt/nccl-tests/build is taken from this image. NCCL and EFA below match its tag.
 ARG NCCL_TESTS_IMAGE=public.ecr.aws/hpc-cloud/nccl-tests:cuda13.0.2-efa1.48.0-ofiv1.19.0-ncclv2.30.4-1-testsv2.18.3
 
 FROM ${NCCL_TESTS_IMAGE} AS nccl-tests

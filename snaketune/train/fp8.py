@@ -28,6 +28,9 @@ class Fp8Weight:
     block_width: int
     computes: bool = False
 
+    def fields(self) -> tuple[torch.Tensor, torch.Tensor, int, int, bool]:
+        return self.codes, self.scales, self.block_height, self.block_width, self.computes
+
     def multiply_groups(self, x: torch.Tensor, groups: Groups, backward: bool) -> torch.Tensor:
         if not self.computes:
             matrices = dequantise(self.codes, self.scales, self.block_height, self.block_width)

@@ -26,7 +26,8 @@ def project(x: torch.Tensor, layers: Sequence[nn.Linear]) -> list[torch.Tensor]:
     a = torch.cat(narrowing).to(x.dtype) if narrowing else None
     bs = [None if u is None else u.b.to(x.dtype) for u in joint]
     outputs = []
-    products = _Projections.apply(x.flatten(0, -2), a, weights, *bs)
+    fields = [weight.fields() if isinstance(weight, Fp8Weight) else weight for weight in weights]
+    products = _products(x.flatten(0, -2), a, fields, bs)
     for y, layer, update in zip(products, layers, updates, strict=True):
         y = y.view(*x.shape[:-1], layer.out_features)
         y = y if layer.bias is None else y + layer.bias
@@ -40,11 +41,16 @@ def _kind(weight: Any) -> str:
     return "computes" if weight.computes else "stored"
 
 
+# As one node. Were the compiler to look inside, recomputation would keep these outputs.
+@torch.compiler.allow_in_graph
+def _products(x: torch.Tensor, a: Any, fields: list[Any], bs: list[Any]) -> Any:
+    weights = [each if isinstance(each, torch.Tensor) else Fp8Weight(*each) for each in fields]
+    return _Projections.apply(x, a, weights, *bs)
+
+
 class _Projections(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        # Unpacked here, since the compiler counts parameters to see whether there is a `ctx`.
-        x, a, weights, *bs = inputs
+    def forward(ctx: Any, x: torch.Tensor, a: Any, weights: Any, *bs: Any) -> Any:
         narrow: Any = None if a is None else x @ a.t()
         ctx.weights = weights
         ctx.save_for_backward(None if a is None else x, a, narrow, *bs)

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from train import recording, toys
 from train.bench import adapter, losses
 
+from snaketune.data.samples import Samples
 from snaketune.models.anatomy import Anatomy
 from snaketune.train import attention, fusion, loss, torch_engine
 from snaketune.train.experts import StackedLinear
@@ -17,6 +18,7 @@ from snaketune.train.fp8 import FP8, Fp8Weight, dequantise, quantise
 from snaketune.train.groups import Groups
 from snaketune.train.loop import Loop
 from snaketune.train.lora import adapt_linear
+from snaketune.train.packing import pack
 from snaketune.train.projections import project
 from snaketune.train.spec import Lora, Spec
 from snaketune.train.torch_engine import TorchEngine
@@ -24,6 +26,7 @@ from snaketune.weights.checkpoint import Checkpoint
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+BACKEND = "aot_eager_decomp_partition"
 CLUSTER = {"device": "gpu" if HAS_GPU else "cpu"}
 
 
@@ -147,9 +150,7 @@ def whole_pass_attention(monkeypatch):
         monkeypatch.setattr(torch_engine, "has_varlen_kernel", lambda *_: True)
         # The same graphs, without the minutes that a C++ compiler needs for them.
         real = torch.compile
-        monkeypatch.setattr(
-            torch, "compile", lambda f, **more: real(f, backend="aot_eager", **more)
-        )
+        monkeypatch.setattr(torch, "compile", lambda f, **more: real(f, backend=BACKEND, **more))
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3"])
@@ -182,6 +183,29 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
     assert graphs[0] == graphs[-1]
     # The starved model has the other one's shapes, and may find its graphs.
     assert graphs[0] or kind == "starved"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
+    bench, tmp_path, whole_pass_attention, kind
+):
+    precision = "bf16" if HAS_GPU else "fp32"
+    job = bench.job(kind, tmp_path, precision=precision, activation_checkpointing=True)
+    network = TorchEngine(Spec.from_job(job), DEVICE).network.train()
+    (batch,) = pack(Samples(bench.samples / "train"), range(9), 999)
+    hidden = network.model.embed_tokens(batch.tokens.to(DEVICE)).requires_grad_()
+    rotation = network.model.rotary_emb(hidden, batch.positions.to(DEVICE))
+    kept, tokens = {}, batch.tokens.numel()
+
+    def note(tensor):
+        kept[tensor.data_ptr()] = tensor.numel() * (tokens in tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        bounds = attention.boundaries(batch.to(DEVICE), varlen=True)
+        network.blocks[-1](hidden, attention_mask=None, position_embeddings=rotation, **bounds)
+    assert sum(kept.values()) == 2 * hidden.numel() + sum(angles.numel() for angles in rotation)
 
 
 @pytest.mark.parametrize(("kind", "compiles"), [("llama", True), ("deepseek_v3", False)])

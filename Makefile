@@ -1,8 +1,9 @@
 PYTHON ?= python3
 CORES ?= all
 BIN := .venv/bin
+PYTEST = $(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
-.PHONY: run env trackers test lint cluster cluster-stop
+.PHONY: run env trackers test test-slow test-all test-tools lint cluster cluster-stop
 
 run: env
 	@$(BIN)/snakemake --cores $(CORES) all
@@ -14,10 +15,20 @@ env:
 trackers:
 	@envs/install.sh "$(PYTHON)" .venv main trackers
 
-test:
+test: test-tools
+	$(PYTEST) -m "not slow"
+
+# The tests that strike Slurm jobs, build images, compile and install the wheel.
+test-slow: test-tools
+	@envs/install-images.sh || true
+	$(PYTEST) -m slow
+
+test-all: test test-slow
+
+test-tools:
 	@envs/install.sh "$(PYTHON)" .venv main dev trackers
 	@envs/install-slurm.sh || true
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	@envs/install-browser.sh || true
 
 lint:
 	@envs/install.sh "$(PYTHON)" .venv main dev trackers

@@ -55,6 +55,12 @@ class Allocation:
         """A user's own batch script may do more than train, so it is never run again."""
         return bool(self._job) and RESTARTS_VARIABLE in os.environ
 
+    def is_being_taken(self) -> bool:
+        """Then it was Slurm's signal that ended the ranks, though the leader may have got none."""
+        with suppress(slurm.NoAnswer):
+            return bool(self._job) and (not (status := self._status()) or status.is_preempted)
+        return False
+
     def renew(self, why: str) -> None:
         """Requeue the job, unless Slurm is ending it already: a cancelled one must stay so."""
         try:

@@ -11,7 +11,7 @@ from snaketune.errors import UserError
 
 _PATIENCE_SECONDS = 60
 _FIELDS = (
-    *("JobID", "State", "RestartCnt", "EndTime", "TimeLimit"),
+    *("JobID", "State", "RestartCnt", "EndTime", "TimeLimit", "PreemptTime"),
     *("NodeList", "Reason", "Partition", "Name"),
 )
 _ENDINGS = {
@@ -31,6 +31,8 @@ class Status:
     restarts: int = 0
     seconds_left: int | None = None
     limit_seconds: int | None = None
+    is_preempted: bool = False
+    """It may still run, in its grace time."""
     nodes: str = ""
     reason: str = ""
     partition: str = ""
@@ -85,12 +87,15 @@ def _queue(selection: str) -> list[Status]:
     found = []
     # A site's wrapper may print lines of its own.
     for line in (line for line in answer.splitlines() if line.count("|") >= len(_FIELDS)):
-        job, state, restarts, end, limit, *words = map(str.strip, line.split("|"))
+        job, state, restarts, end, limit, preempted, *words = map(str.strip, line.split("|"))
         nodes, reason, partition, name, *_ = words
         # Not squeue's TimeLeft, which knows nothing of preemption's grace time.
         is_bounded = state == "RUNNING" and end.isdigit()
         times = max(0, int(end) - int(time.time())) if is_bounded else None, _seconds(limit)
-        found.append(Status(job, state, int(restarts), *times, nodes, reason, partition, name))
+        is_preempted = preempted.isdigit() and int(preempted) > 0
+        found.append(
+            Status(job, state, int(restarts), *times, is_preempted, nodes, reason, partition, name)
+        )
     return found
 
 

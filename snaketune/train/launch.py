@@ -41,7 +41,8 @@ def launch_training(job: Job) -> None:
         except UserError as error:
             if _is_in_process(spec) or not may_pass(spec.logs):
                 raise
-            if stopping.is_requested:
+            # Not `stopping.is_requested`: srun also sends SIGTERM when another node has failed.
+            if allocation.is_being_taken():
                 _pause(allocation, "The ranks were ended before they could save.")
             # Without progress, the next try would most likely fail in the same place.
             if allocation.is_renewable and checkpoints(spec.state) - saved_before:

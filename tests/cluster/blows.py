@@ -5,9 +5,11 @@ A story is given a site with everything before training in its store, and the un
 
 import json
 import math
+import re
 import signal
 import time
 
+import psutil
 from cluster.sites import STEPS
 
 from snaketune.cluster import local_cluster
@@ -30,6 +32,11 @@ def assert_nothing_was_lost(site, unbroken, nodes=1):
 def assert_resumed(site, unbroken, nodes=1):
     assert site.adapter == unbroken.adapter(nodes)
     assert site.units.count("1") == 1
+
+
+def kill_second_rank(site):
+    started = (site.product() / "state/logs/rank-1.log").read_text()
+    psutil.Process(int(re.findall(r"as process (\d+)", started)[-1])).kill()
 
 
 @story
@@ -163,6 +170,29 @@ def a_grace_time_is_used_though_no_signal_comes(site, unbroken):
 
 
 @story
+def preemption_while_the_ranks_load_is_no_failure(site, unbroken):
+    site.use_slurm("PartitionName=spot PreemptMode=CANCEL GraceTime=600")
+    site.configure(partition="spot", nodes=2)
+    site.start()
+    site.until(lambda: list(site.path.glob("store/train-*/state/logs/rank-1.log")))
+    site.slurm("scancel", site.occupy("urgent"))
+    site.finish()
+    assert site.jobs("RestartCnt")[0] == "1"
+    assert site.adapter == unbroken.adapter(2)
+
+
+@story
+def a_rank_killed_before_any_checkpoint_stops_the_run(site, unbroken):
+    site.use_slurm()
+    site.configure(nodes=2)
+    site.start()
+    site.until_step(1)
+    kill_second_rank(site)
+    assert "(train) failed: Rank 1 on node2 failed first" in site.end(succeeds=False)
+    assert (site.jobs(), site.jobs("RestartCnt")) == (["FAILED"], ["0"])
+
+
+@story
 def scancel_saves_and_stops_and_the_same_command_goes_on(site, unbroken):
     site.use_slurm()
     site.configure(nodes=2)
@@ -181,8 +211,7 @@ def a_killed_rank_requeues_its_job(site, unbroken):
     site.configure(OFTEN, nodes=2)
     site.start()
     site.until_step(4)
-    (rank,) = (p for p in site.processes() if p.environ().get("RANK") == "1")
-    rank.kill()
+    kill_second_rank(site)
     site.until_said("was requeued")
     site.finish()
     assert "Rank 1 on node2 failed first:\nIt was killed by SIGKILL" in site.job_log

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from snaketune.cluster.networks import FABRICS, NETWORKS
 from snaketune.config.image import ImageConfig
+from snaketune.config.networks import FABRICS, NETWORKS
 from snaketune.config.section import Section, Text
 from snaketune.config.supervision import Supervision
 

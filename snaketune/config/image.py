@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from snaketune.config.registries import Reference
 from snaketune.config.section import Section, Text
-from snaketune.images.references import Reference
 
 OWN_IMAGES = ("cuda", "rocm", "cpu")
 _DOCKERFILE = re.compile(r"(^|\.)(Dockerfile|Containerfile)(\.|$)", re.IGNORECASE)

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from snaketune.config.registries import Reference
 from snaketune.errors import UserError
 from snaketune.images.logins import login_for
 from snaketune.images.programs import Words, ask, run, succeeds
-from snaketune.images.references import Reference
 
 BUILDERS = ("docker", "podman", "buildah")
 # A pipe from the words after $1 into a folder. Only root can make device nodes, and none is needed.

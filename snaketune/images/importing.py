@@ -4,10 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
+from snaketune.config.registries import DOCKER_HUB, Reference
 from snaketune.files import replacing
 from snaketune.images.logins import login_for
 from snaketune.images.programs import run
-from snaketune.images.references import DOCKER_HUB, Reference
 
 # Apptainer writes NAME="VALUE" for PATH, and NAME="${NAME:-"VALUE"}" for the others.
 _EXPORT = re.compile(r'^export (\w+)="(?:\$\{\1:-"?(.*?)"?\}|(.*))"$', re.MULTILINE)

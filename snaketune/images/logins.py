@@ -8,9 +8,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from snaketune.config.registries import DOCKER_HUB
 from snaketune.errors import UserError
 from snaketune.images.programs import ask
-from snaketune.images.references import DOCKER_HUB
 
 VARIABLE = "SNAKETUNE_REGISTRY_LOGIN"
 _ECR = re.compile(r"\d{12}\.dkr\.ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\.amazonaws\.com(?:\.cn)?")

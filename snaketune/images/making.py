@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.registries import Reference
 from snaketune.errors import UserError
 from snaketune.files import hash_json
 from snaketune.images.builders import Builder, find_builder
 from snaketune.images.importing import import_with_enroot, unpack_with_apptainer
 from snaketune.images.recipe import write_context
-from snaketune.images.references import Reference
 from snaketune.images.squash import find_mksquashfs, squash
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from typing import Any
 
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.image import ImageConfig
+from snaketune.config.registries import Reference
 from snaketune.config.schema import Config
 from snaketune.errors import UserError
 from snaketune.images.recipe import recipe
-from snaketune.images.references import Reference
 from snaketune.images.runtimes import refuse_unmountable
 from snaketune.images.squash import check_squashfs
 from snaketune.plan.graph import Graph

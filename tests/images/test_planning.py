@@ -9,8 +9,8 @@ import yaml
 from workflow.work_folder import ROOT, TINY
 
 from snaketune.config.loading import load_config
+from snaketune.config.registries import Reference
 from snaketune.errors import UserError
-from snaketune.images.references import Reference
 from snaketune.plan.commands import Call, shell_command
 from snaketune.plan.pipeline import build_pipeline
 from snaketune.plan.schedule import Request, schedule

@@ -39,10 +39,10 @@ class Bench:
         start = self.folder / f"{kind}-start"
         return toys.make_job(self.model(kind), self.samples, output, start, **settings)
 
-    def launch(self, jobs, ranks, packages=None):
+    def launch(self, jobs, ranks, packages=None, script=recording):
         for job in jobs:
             job.write(job.output / "job.json")
-        program = [recording.__file__, *(str(job.output / "job.json") for job in jobs)]
+        program = [script.__file__, *(str(job.output / "job.json") for job in jobs)]
         launch_ranks(program, 1, ranks, 1, jobs[0].output, packages)
 
     def assert_matches(self, kind, output):

@@ -6,13 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy
 from train import recording, toys
 from train.bench import adapter, losses
+from train.like_a_gpu import as_on_a_gpu
 
 from snaketune.data.samples import Samples
 from snaketune.models.anatomy import Anatomy
-from snaketune.train import attention, fusion, loss, torch_engine
+from snaketune.train import attention, fusion, loss
 from snaketune.train.experts import StackedLinear
 from snaketune.train.fp8 import FP8, Fp8Weight, dequantise, quantise
 from snaketune.train.groups import Groups
@@ -26,7 +27,6 @@ from snaketune.weights.checkpoint import Checkpoint
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-BACKEND = "aot_eager_decomp_partition"
 CLUSTER = {"device": "gpu" if HAS_GPU else "cpu"}
 
 
@@ -130,27 +130,10 @@ def test_joint_projections_equal_each_layer_alone(adapted, dropout):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
-def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **unused):
-    """What the GPU's kernel computes, for a machine without one."""
-    places = torch.arange(q.shape[0])
-    sample = (places[:, None] >= bounds[None]).sum(dim=1)
-    back = places[:, None] - places[None]
-    mask = (sample[:, None] == sample[None]) & (back >= 0)
-    if window_size[0] >= 0:
-        mask &= back <= window_size[0]
-    heads_first = (x.transpose(0, 1) for x in (q, k, v))
-    output = scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
-    return output.transpose(0, 1)
-
-
 @pytest.fixture
 def whole_pass_attention(monkeypatch):
     if not HAS_GPU:
-        monkeypatch.setattr(attention, "varlen_attn", masked_attention)
-        monkeypatch.setattr(torch_engine, "has_varlen_kernel", lambda *_: True)
-        # The same graphs, without the minutes that a C++ compiler needs for them.
-        real = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda f, **more: real(f, backend=BACKEND, **more))
+        as_on_a_gpu(monkeypatch.setattr)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3"])

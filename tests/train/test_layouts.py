@@ -1,7 +1,7 @@
 """Every model and layout must give the gradients and losses of plain transformers with PEFT."""
 
 import pytest
-from train import recording, toys
+from train import like_a_gpu, recording, toys
 from train.bench import adapter
 
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -63,6 +63,13 @@ def torch_runs(bench, tmp_path_factory):
 @pytest.mark.parametrize("name", TORCH_LAYOUTS)
 def test_four_torch_ranks_match_the_reference(bench, torch_runs, name):
     bench.assert_matches(TORCH_LAYOUTS[name][0], torch_runs / name)
+
+
+@pytest.mark.slow
+def test_compiled_ranks_match_the_reference_beside_idle_uncompiled_ones(bench, tmp_path):
+    layout = {"parallel": {"experts": 2, "shard": 2}, "activation_checkpointing": True}
+    bench.launch([bench.job("starved", tmp_path, **layout)], 2, script=like_a_gpu)
+    bench.assert_matches("starved", tmp_path)
 
 
 def test_each_rank_reads_only_its_own_slice(torch_runs, colossal_runs):

@@ -1,0 +1,38 @@
+"""python like_a_gpu.py JOB_FILE...
+
+Take the GPU's route through the torch engine on a CPU. As a script, it stands in for recording.py.
+"""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from snaketune.train import attention, torch_engine
+
+
+def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **unused):
+    """What the GPU's kernel computes, for a machine without one."""
+    places = torch.arange(q.shape[0])
+    sample = (places[:, None] >= bounds[None]).sum(dim=1)
+    back = places[:, None] - places[None]
+    mask = (sample[:, None] == sample[None]) & (back >= 0)
+    if window_size[0] >= 0:
+        mask &= back <= window_size[0]
+    heads_first = (x.transpose(0, 1) for x in (q, k, v))
+    output = scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
+    return output.transpose(0, 1)
+
+
+def as_on_a_gpu(set_attribute):
+    set_attribute(attention, "varlen_attn", masked_attention)
+    set_attribute(torch_engine, "has_varlen_kernel", lambda *_: True)
+    # The same graphs, without the minutes that a C++ compiler needs for them.
+    set_attribute(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+
+
+if __name__ == "__main__":
+    as_on_a_gpu(setattr)
+    runpy.run_path(str(Path(__file__).with_name("recording.py")), run_name="__main__")

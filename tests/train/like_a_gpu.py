@@ -3,9 +3,7 @@
 Take the GPU's route through the torch engine on a CPU. As a script, it stands in for recording.py.
 """
 
-import runpy
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -34,5 +32,7 @@ def as_on_a_gpu(set_attribute):
 
 
 if __name__ == "__main__":
+    import recording
+
     as_on_a_gpu(setattr)
-    runpy.run_path(str(Path(__file__).with_name("recording.py")), run_name="__main__")
+    recording.main()

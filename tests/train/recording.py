@@ -68,7 +68,7 @@ def record(job):
         loop.write_results()
 
 
-if __name__ == "__main__":
+def main():
     jobs = [Job.read(Path(file)) for file in sys.argv[1:]]
     # Told that each rank is on a host of its own, NCCL lets them share one GPU, over loopback.
     os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
@@ -76,3 +76,7 @@ if __name__ == "__main__":
     for job in jobs:
         record(job)
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ import argparse
 import os
 import resource
 import shutil
+import signal
 import sys
 import tempfile
 from itertools import count
@@ -67,6 +68,8 @@ def main():
     os.environ |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub-home")}
     # On a busy machine, threads that spin while they wait make torch many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # A shell's background job ignores Ctrl-C, and the pipeline would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     campaign = Campaign(folder, hub, args.seed)
     campaign.run_unbroken()
     if args.short:

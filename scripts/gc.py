@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from snaketune import command
 from snaketune.config.store_flags import add_store_flags, store_from_flags
+from snaketune.plan.queue import used_by_jobs
 from snaketune.store import garbage
 from snaketune.store.claims import claims_lock
 from snaketune.store.garbage import ON_REQUEST, Item
@@ -46,7 +47,7 @@ def main() -> None:
         dropped_claims = [
             path for folder in gone for path in garbage.claims_to_forget(store, folder)
         ]
-        uses = garbage.find_uses(store, gone)
+        uses = garbage.find_uses(store, gone, used_by_jobs(store))
         found = list(garbage.find_garbage(store, uses))
         chosen = [item for item in found if item.group in groups]
         show(store, uses, found, chosen)

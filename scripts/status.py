@@ -7,8 +7,8 @@ import argparse
 import sys
 
 from snaketune import ROOT, command
-from snaketune.cluster.takeover import living_jobs
 from snaketune.config.work_folder import add_config_flags, runs_from_flags
+from snaketune.plan.queue import jobs_of
 from snaketune.plan.status import statuses
 from snaketune.plan.sweep import build_runs
 
@@ -18,7 +18,8 @@ def main() -> None:
     add_config_flags(parser)
     runs = runs_from_flags(parser.parse_args())
     pipeline = build_runs(runs, ROOT / "envs")
-    rows = list(statuses(pipeline, living_jobs(pipeline.plan)))
+    jobs = jobs_of(pipeline.plan.store)
+    rows = list(statuses(pipeline, jobs))
     # A terminal that is not UTF-8 has no arrow.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     width = max(len(row.step) for row in rows)
@@ -27,6 +28,9 @@ def main() -> None:
         print(f"{row.step:<{width}}  {row.state:<7}  {notes}".rstrip())
     left = sum(row.will_run for row in rows)
     print(f"\n{runs.name}: {f'{left} of {len(rows)} steps are left' if left else 'finished'}.")
+    for product in sorted(jobs.keys() - pipeline.plan.steps.keys()):
+        for job in jobs[product]:
+            print(f"Job {job.job} ({job.state.lower()}) builds {product}, for another config.")
 
 
 if __name__ == "__main__":

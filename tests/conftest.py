@@ -27,6 +27,12 @@ def tiny_deepseek(tmp_path_factory):
 
 
 @pytest.fixture
+def no_slurm(monkeypatch):
+    """For `status` and `gc`, which would ask whatever cluster this machine belongs to."""
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
+
+
+@pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A Hub on loopback and an empty Hub cache, for this process and for those that it starts."""
     from huggingface_hub import constants

@@ -30,7 +30,7 @@ from snaketune.store.survey import Survey
 
 log = logging.getLogger(__name__)
 
-_RUNS = Path(".snakemake/snaketune")
+RUNS = Path(".snakemake/snaketune")
 # Snakemake parses the Snakefile again inside each Slurm job, which finds the plan through this.
 _PLAN_VARIABLE = "SNAKETUNE_PLAN"
 
@@ -39,7 +39,7 @@ class Invocation:
     def __init__(self, root: Path, plan: Plan, unscheduled: Graph | None) -> None:
         self._root, self._plan, self._unscheduled = root, plan, unscheduled
         self._cluster = ClusterConfig.model_validate(plan.config["cluster"])
-        self._folder = _RUNS / plan.run
+        self._folder = RUNS / plan.run
         self._plan_file = (self._folder / "plan.json").absolute()
         self._is_up_to_date = False
         self._steps_of_runs: dict[int, list[str]] = {}
@@ -114,7 +114,7 @@ class Invocation:
         if not self._is_up_to_date:
             return self.linked_marker
         name = self._plan.config["name"]
-        for marker in sorted(_RUNS.glob("*/linked"), key=os.path.getmtime, reverse=True):
+        for marker in sorted(RUNS.glob("*/linked"), key=os.path.getmtime, reverse=True):
             with suppress(UserError):
                 if read_json(marker.with_name("plan.json"))["config"]["name"] == name:
                     return str(marker)
@@ -165,7 +165,7 @@ class Invocation:
     def conda_environment(self) -> str:
         """envs/main.txt in the form that `--sdm conda` needs."""
         pins = read_pins(self._root / "envs/main.txt")
-        path = (_RUNS / f"main-{hash_json(pins)[:8]}.yaml").absolute()
+        path = (RUNS / f"main-{hash_json(pins)[:8]}.yaml").absolute()
         if not path.exists():
             packages = ["python=3.11", "pip", {"pip": pins}]
             # conda takes `nodefaults` for a channel here, which a mirror does not have.

@@ -90,8 +90,7 @@ def _describe_queued(job: slurm.Status) -> str:
 def _describe_cut(step: Step, product: Product, attempt: dict[str, Any]) -> str:
     job = f"job {attempt['slurm_job']} " if attempt["slurm_job"] else ""
     said = [f"{_part(step, attempt)}{job}{attempt['outcome']}", *_progress(product, attempt)[:1]]
-    saved = (path.name.removeprefix("step-") for path in product.state.glob("checkpoints/step-*"))
-    if newest := max(map(int, filter(str.isdigit, saved)), default=None):
+    if newest := product.newest_checkpoint():
         said.append(f"resumes after step {newest}")
     return ", ".join(said)
 

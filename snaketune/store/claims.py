@@ -44,7 +44,8 @@ def claim(plan: Plan, results: Iterable[str]) -> ExitStack:
     """
     store, here = plan.store.resolve(), Path.cwd()
     sources = (source for step in plan.steps.values() for source in step.inputs.values())
-    paths = (Path(source.path) for source in sources if isinstance(source, Local))
+    paths = [Path(source.path) for source in sources if isinstance(source, Local)]
+    paths += _named_images(plan.config.get("cluster"))
     ours = Claim(
         folder=os.path.relpath(here, store) if store.is_relative_to(here) else str(here),
         name=plan.config["name"],
@@ -64,6 +65,14 @@ def claim(plan: Plan, results: Iterable[str]) -> ExitStack:
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
     return held
+
+
+def _named_images(section: object) -> list[Path]:
+    """A ready image is no step's input. It may stand under `cluster` or under any stage."""
+    if isinstance(section, dict):
+        return [path for value in section.values() for path in _named_images(value)]
+    is_image = isinstance(section, str) and section.endswith((".sqsh", ".squashfs"))
+    return [Path(os.path.expanduser(str(section)))] if is_image else []  # noqa: PTH111
 
 
 def _record(ours: Claim, store: Path, held: ExitStack) -> None:

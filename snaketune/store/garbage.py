@@ -16,7 +16,7 @@ from snaketune.store.product import Product, products_in, products_set_aside
 ON_REQUEST = {
     "cast": "of finished runs; cast again when a new run needs it",
     "download": "of finished runs; fetched again when a new run needs it",
-    "checkpoints": "of finished training; `eval.checkpoints` needs them",
+    "checkpoints": "all but a finished run's last; `eval.checkpoints` needs them",
     "set-aside": "what was redone or repaired; it may hold your own edits",
 }
 _TRASH = ".trash"
@@ -46,13 +46,12 @@ class Uses:
     """The results folders of the runs that are not finished."""
 
 
-def find_uses(store: Path, forgotten: Collection[Path] = ()) -> Uses:
-    uses, claims = Uses(), read_claims(store)
+def find_uses(store: Path, forgotten: Collection[Path], queued: set[str]) -> Uses:
+    """`queued` holds what Slurm's jobs will build and read. A waiting job holds no lock."""
+    uses, claims = Uses(busy=set(queued)), read_claims(store)
     folders = {claim.work_folder(store) for claim in claims.values()} - set(forgotten)
     for folder in sorted(folders | {Path.cwd()}):
         uses.folders[folder] = _add_links(uses, folder, store)
-    # A store from before claims existed may have no other sign of the folder that holds it.
-    _add_links(uses, store.resolve().parent, store)
     for path, claim in claims.items():
         _add_claim(uses, claim, is_running(path), store)
     uses.busy |= {each.name for each in products_in(store) if each.lock("use").is_held()}
@@ -108,12 +107,19 @@ def find_garbage(store: Path, uses: Uses) -> Iterator[Item]:
         elif product.kind in ("cast", "download") and product.name not in uses.needed:
             yield Item(product.kind, product.folder, product)
         elif product.kind == "train" and product.name not in uses.busy:
-            checkpoints = product.state / "checkpoints"
-            if product.manifest() and _lies_in(checkpoints, store):
-                yield Item("checkpoints", checkpoints, product)
+            spare = (path for path in _spare_checkpoints(product) if _lies_in(path, store))
+            yield from (Item("checkpoints", path, product) for path in spare)
     for path in products_set_aside(store):
         if _lies_in(path, store) and path.name not in uses.needed:
             yield Item("set-aside", path, None)
+
+
+def _spare_checkpoints(train: Product) -> list[Path]:
+    """The last one stays: a damaged adapter is written again from it."""
+    if not train.manifest():
+        return []
+    last = f"step-{train.newest_checkpoint()}"
+    return sorted(path for path in train.state.glob("checkpoints/*") if path.name != last)
 
 
 def _lies_in(path: Path, store: Path) -> bool:

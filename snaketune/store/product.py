@@ -39,6 +39,10 @@ class Product:
     def log_file(self, part: int) -> Path:
         return self.folder / "logs" / f"part-{part}.log"
 
+    def newest_checkpoint(self) -> int | None:
+        steps = (path.name.removeprefix("step-") for path in self.state.glob("checkpoints/step-*"))
+        return max(map(int, filter(str.isdigit, steps)), default=None)
+
     def attempts(self) -> list[dict[str, Any]]:
         """Every job that worked on the product, oldest first, as store/attempts.py records it.
 

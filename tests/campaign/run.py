@@ -18,7 +18,7 @@ from snaketune.store.product import Product, products_in
 
 NAME = "campaign"
 PATIENCE_SECONDS = 1800
-ENVIRONMENT = {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "SLURM_CONF": os.devnull}
 
 
 @dataclass(frozen=True)

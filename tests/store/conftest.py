@@ -3,7 +3,7 @@ from store.toy import Toy
 
 
 @pytest.fixture
-def toy(tmp_path):
+def toy(tmp_path, no_slurm):
     return Toy(tmp_path)
 
 

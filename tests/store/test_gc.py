@@ -1,11 +1,17 @@
 """`snaketune gc` frees what no result uses, and nothing else."""
 
 import shutil
+from contextlib import chdir
 
 import pytest
 from store.toy import Toy, interrupt
 
+from snaketune.cluster import slurm
+from snaketune.cluster.takeover import job_name
 from snaketune.errors import UserError
+from snaketune.plan.invocation import RUNS
+from snaketune.plan.queue import jobs_of
+from snaketune.store.claims import claim
 from snaketune.store.garbage import freed_bytes
 from snaketune.store.product import Product, products_in
 
@@ -80,6 +86,33 @@ def test_a_queued_job_keeps_its_inputs_though_its_name_has_moved_on(built, neigh
         neighbour.step(plan, "train")
 
 
+def test_a_slurm_job_that_outlived_its_run_keeps_its_state_and_its_inputs(built, monkeypatch):
+    plan, running = built.begin(lr=2)
+    plan.write(built.folder / RUNS / plan.run / "plan.json")
+    with running, pytest.raises(KeyboardInterrupt):
+        built.step(plan, "train", work=interrupt)
+    built.invoke(lr=3)
+    train = Product(built.store, plan.step("train").product)
+    elsewhere = Product(built.folder / "other-store", plan.step("merge").product)
+    queue = [slurm.Status("7", "PENDING", name=job_name(each, "me")) for each in (train, elsewhere)]
+    monkeypatch.setattr(slurm, "living", lambda *filters: queue)
+    assert list(jobs_of(built.store)) == [train.name]
+    built.command("gc", *EVERYTHING)
+    assert kinds(built) == ["cast", "generate", "merge", "train", "train"]
+
+
+def test_an_image_that_a_config_names_by_path_is_kept(built):
+    image = Product(built.store, f"image-{'0' * 20}").output / "image.sqsh"
+    image.parent.mkdir(parents=True)
+    image.touch()
+    plan = built.plan()
+    plan.config["cluster"] = {"stages": {"train": {"image": {"source": str(image)}}}}
+    with chdir(built.folder):
+        claim(plan, []).close()
+    built.command("gc", *EVERYTHING)
+    assert image.exists()
+
+
 def test_a_running_job_keeps_its_files_though_nothing_claims_them(built):
     def work(job):
         shutil.rmtree(built.folder / "results")
@@ -97,7 +130,7 @@ def test_a_product_that_a_config_names_by_path_is_kept(built, neighbour):
     assert neighbour.source.exists()
 
 
-def test_results_from_before_claims_and_a_users_own_link_are_kept(built):
+def test_what_a_link_leads_to_is_kept_without_any_claim(built):
     (built.folder / "results/best").symlink_to(built.product("train").output)
     built.invoke(lr=2)
     shutil.rmtree(built.store / ".claims")
@@ -115,13 +148,14 @@ def test_a_folder_that_was_moved_with_its_store_is_still_known(built, tmp_path_f
 
 def test_checkpoints_and_what_was_set_aside_go_only_on_request(built):
     built.invoke(redo=["merge"])
-    checkpoints = built.product("train").state / "checkpoints"
-    checkpoints.mkdir()
+    checkpoints = built.product("train").state / "checkpoints/step-9"
+    for folder in (checkpoints, checkpoints.with_name("step-10")):
+        folder.mkdir(parents=True)
     built.command("gc", "--delete")
     assert checkpoints.exists()
     assert list(built.store.glob("set-aside/*"))
     built.command("gc", *EVERYTHING)
-    assert not checkpoints.exists()
+    assert [path.name for path in checkpoints.parent.iterdir()] == ["step-10"]
     assert not list(built.store.glob("set-aside/*"))
     assert built.invoke() == []
 

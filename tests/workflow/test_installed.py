@@ -101,7 +101,7 @@ def test_the_installed_workflow_runs_the_main_job(installed, work):
     assert "Nothing to be done" in installed[1].snakemake(work, "all")
 
 
-def test_the_installed_commands_read_the_folders_config(installed, work, tmp_path):
+def test_the_installed_commands_read_the_folders_config(installed, work, tmp_path, no_slurm):
     command = installed[1].command
     assert call(command, "status", cwd=work).endswith("tiny-deepseek: finished.\n")
     changed = call(command, "status", "--config", "train={lr: 2e-4}", cwd=work)

@@ -1,0 +1,71 @@
+"""Imports point one way, the library knows nothing of Snakemake, and planning loads no torch."""
+
+import ast
+import subprocess
+import sys
+
+from snaketune import ROOT
+
+# A part of the library may import the parts on the lines below its own.
+LAYERS = [
+    "plan __main__",
+    "report",
+    "train evaluate",
+    "preflight",
+    "data models sources builtin cluster",
+    "weights images",
+    "command",
+    "config store",
+    "job progress devices",
+    "files",
+    "errors __init__",
+]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
+
+
+def imports(file):
+    """Every module or name that a file imports, in functions too."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file}: write the import in full"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def library_imports():
+    for file in sorted((ROOT / "snaketune").rglob("*.py")):
+        own = file.relative_to(ROOT).parts[1].removesuffix(".py")
+        yield from ((file, own, name) for name in imports(file))
+
+
+def test_each_part_of_the_library_imports_only_those_below_it():
+    wrong = []
+    for file, own, name in library_imports():
+        assert own in DEPTH, f"Give snaketune/{own} a place in LAYERS."
+        package, _, rest = name.partition(".")
+        other = rest.partition(".")[0]
+        if package == "snaketune" and other != own and DEPTH.get(other, len(LAYERS)) <= DEPTH[own]:
+            wrong.append(f"{file.relative_to(ROOT)} imports {name}")
+    assert wrong == []
+
+
+def test_the_library_imports_neither_snakemake_nor_what_is_built_on_it():
+    above = ("snakemake", "scripts", "rules", "benchmarks", "tests")
+    assert [(file, name) for file, _, name in library_imports() if name.startswith(above)] == []
+
+
+def test_planning_and_the_commands_for_the_login_node_load_no_torch(tmp_path, no_slurm):
+    program = f"""
+import runpy, sys
+import snaketune.plan.invocation
+for name in ("gc", "init", "verify", "results"):
+    runpy.run_path({str(ROOT)!r} + f"/scripts/{{name}}.py")
+sys.argv = ["status", "--configfile", {str(ROOT / "config/tiny-deepseek.yaml")!r}]
+runpy.run_path({str(ROOT / "scripts/status.py")!r}, run_name="__main__")
+print(sorted({{"torch", "transformers", "snakemake"}} & set(sys.modules)))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert done.stdout.splitlines()[-1:] == ["[]"], done.stdout + done.stderr

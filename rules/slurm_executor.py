@@ -23,6 +23,7 @@ from snaketune.cluster.takeover import job_name, others_jobs
 from snaketune.cluster.watch import Decision, Watch
 from snaketune.errors import UserError
 from snaketune.store.plan import Plan
+from snaketune.store.redo import with_redo_advice
 
 LONGEST_PAUSE_SECONDS = 30
 SILENCE_SECONDS = 3600
@@ -158,10 +159,11 @@ class WatchfulExecutor(Executor):
         if self._answered_at is None:
             raise error
         if time.monotonic() - self._answered_at > SILENCE_SECONDS:
-            raise UserError(
+            message = (
                 f"Slurm has not answered for {SILENCE_SECONDS // 60} minutes. Its jobs may live "
                 f"on, and the same command takes them over. {error}"
             )
+            raise UserError(with_redo_advice(message, self._plan))
         if not self._is_silent:
             self._is_silent = True
             self.logger.warning(f"Waiting for Slurm to answer again. {error}")

@@ -15,6 +15,7 @@ from snaketune.cluster.slurm import Status
 from snaketune.cluster.takeover import is_built
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
+from snaketune.store.redo import with_redo_advice
 from snaketune.store.step import Step
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,10 @@ class Watch:
         if not is_over:
             _cancel(job)
         self.job = None
-        return Decision(decision.action, f"Slurm job {job} ({self._step.name}) {decision.reason}")
+        reason = f"Slurm job {job} ({self._step.name}) {decision.reason}"
+        if decision.action == "stop":
+            reason = with_redo_advice(reason, self._plan)
+        return Decision(decision.action, reason)
 
     def _decide_on_others(self, statuses: Mapping[str, Status]) -> Decision:
         alive = [statuses[job] for job in self.awaited if job in statuses]

@@ -11,6 +11,7 @@ from snaketune.errors import UserError
 from snaketune.files import replace_link, write_text
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
+from snaketune.store.redo import with_redo_advice
 from snaketune.store.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -81,8 +82,9 @@ def link_all(plan: Plan) -> None:
     for results in folders:
         results.update()
     if unfinished := [goal for goal in plan.goals if not survey.is_valid(goal)]:
-        raise UserError(
+        message = (
             f"{plan.steps[unfinished[0]].name} is out of date, because one of its inputs "
             "was rebuilt with other bytes. Run the same command again."
         )
+        raise UserError(with_redo_advice(message, plan))
     log.info("Results are in %s", folders[-1].folder)

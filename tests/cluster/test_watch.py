@@ -33,6 +33,7 @@ def follow(tmp_path, monkeypatch):
             (watched.product.state / f"checkpoints/step-{saves}").mkdir(parents=True)
         return watched.decide({"7": Status("7", state, **fields)} if state else {})
 
+    follow.plan, follow.watch = plan, watched
     follow.was_cancelled = lambda: ("scancel", "7") in orders
     return follow
 
@@ -103,3 +104,11 @@ def test_a_reason_that_nodes_coming_back_could_lift_is_given_time(follow, monkey
     assert follow("PENDING", reason="PartitionNodeLimit").action == "wait"
     monkeypatch.setattr(watch, "DOUBT_SECONDS", 0)
     assert follow("PENDING", reason="PartitionNodeLimit").action == "stop"
+
+
+def test_once_a_redo_has_begun_a_stop_says_to_leave_the_flag_out(follow):
+    follow.plan.redo = [STEP.product]
+    assert "-R" not in follow("CANCELLED").reason
+    follow.watch.product.write_stamp({}, follow.plan.run, 1)
+    assert "leave out -R" in follow("CANCELLED").reason
+    assert "leave out -R" in follow("PENDING", restarts=5).reason

@@ -1,15 +1,17 @@
 """The card step: the adapter and the merged model again, each with a README.md.
 
-Scores exist only after both are sealed, so a card cannot go into their own products. The files
+Scores exist only after both are sealed, so a card cannot go into their own products. The weights
 here are hard links, which take no space and which `cp`, `tar` and an upload see as plain files.
+The rest are copies, since people edit them, and an edit through a link would undo the training.
 """
 
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from snaketune.files import write_text
+from snaketune.files import PARTIAL_SUFFIX, write_text
 from snaketune.job import Job
 from snaketune.report.cards import model_card
 from snaketune.report.findings import read_metrics
@@ -23,7 +25,12 @@ CARD = "README.md"
 
 def write_folders(job: Job) -> None:
     metrics = read_metrics(job.inputs["compare"] / "metrics.json")
-    are_hard = [_link(source, job.output / name) for name, source, _ in _sealed_files(job)]
+    are_hard = []
+    for name, source, _ in _sealed_files(job):
+        if source.suffix == ".safetensors":
+            are_hard.append(_link(source, job.output / name))
+        else:
+            _copy(source, job.output / name)
     if not all(are_hard):
         log.warning(
             "The store's file system made no hard links, so adapter/ and merged/ hold symbolic "
@@ -34,7 +41,7 @@ def write_folders(job: Job) -> None:
 
 
 def known_hashes(job: Job) -> dict[str, str]:
-    """So that sealing does not read the whole model again."""
+    """So that sealing neither reads the whole model again nor vouches for an edited copy."""
     return {name: digest for name, _, digest in _sealed_files(job)}
 
 
@@ -46,6 +53,16 @@ def _sealed_files(job: Job) -> Iterator[tuple[str, Path, str]]:
             source = product.output / name
             if source.is_relative_to(root) and source != root / CARD:
                 yield str(folder / source.relative_to(root)), source, entry["hash"]
+
+
+def _copy(source: Path, copy: Path) -> None:
+    # An edit that kept the size was not set aside for this repair, and must not be lost.
+    if copy.exists():
+        return
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    partial = copy.with_name(copy.name + PARTIAL_SUFFIX)
+    shutil.copyfile(source, partial)
+    partial.replace(copy)
 
 
 def _link(source: Path, link: Path) -> bool:

@@ -71,7 +71,14 @@ def test_the_folders_share_the_sealed_files_and_leave_them_as_they_were(
     if not has_hard_links:
         monkeypatch.setattr(Path, "hardlink_to", refuse)
     train, merge, card = (Product(tmp_path, name) for name in ("train-1", "merge-1", "card-1"))
-    sources = {"adapter/a": train.output / "adapter/a", "merged/more/m": merge.output / "more/m"}
+    weights = {
+        "adapter/a.safetensors": train.output / "adapter/a.safetensors",
+        "merged/more/m.safetensors": merge.output / "more/m.safetensors",
+    }
+    sources = weights | {
+        "adapter/adapter_config.json": train.output / "adapter/adapter_config.json",
+        "merged/config.json": merge.output / "config.json",
+    }
     for path in (*sources.values(), train.output / "summary.json"):
         write_text(path, path.name)
     for product in (train, merge):
@@ -81,9 +88,20 @@ def test_the_folders_share_the_sealed_files_and_leave_them_as_they_were(
     job = Job(inputs, {}, {"config": resolved()}, card.output, card.state)
     for _attempt in range(2):
         write_folders(job)
-    for name, source in sources.items():
+    for name, source in weights.items():
         assert (card.output / name).samefile(source)
         assert (card.output / name).is_symlink() != has_hard_links
     assert known_hashes(job) == {name: hash_file(source) for name, source in sources.items()}
     cards = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("README.md")}
     assert cards == {"card-1/output/adapter/README.md", "card-1/output/merged/README.md"}
+
+    card.seal(Step("", "", 1, {}, {}), {}, known_hashes(job))
+    longer, as_long = (card.output / name for name in sources if name not in weights)
+    longer.write_text("an edit that changes the size")
+    as_long.write_text("CONFIG.JSON")
+    assert train.manifest() and merge.manifest() and not card.manifest()
+    aside = card.unseal(keep_all=False)
+    write_folders(job)
+    assert (aside / "output/adapter" / longer.name).read_text().startswith("an edit")
+    assert (longer.read_text(), as_long.read_text()) == (longer.name, "CONFIG.JSON")
+    assert sources["merged/config.json"].read_text() == "config.json"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from snaketune.config.schema import Config
+from snaketune.files import hash_json
 from snaketune.plan.graph import Graph
 from snaketune.store.step import Step
 
@@ -14,6 +15,9 @@ def add_preflight(graph: Graph, config: Config, train: Step) -> None:
     options = options_for(config)
     # Here the allocation is what changes the result, so that two clusters' checks never meet.
     resources = config.cluster.stage("train").model_dump(mode="json", exclude_none=True)
+    # These may hold tokens, and settings go into a manifest that a shared store shows to others.
+    private = ("environment", "setup")
+    resources |= {key: hash_json(resources[key]) for key in private if resources.get(key)}
     settings = {"engine": config.train.engine, "resources": resources, **options}
     name, tools = graph.name("preflight"), dict(train.tools)
     graph.add("preflight", Step(name, "preflight", PREFLIGHT_VERSION, settings, {}, options, tools))

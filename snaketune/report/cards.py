@@ -22,6 +22,7 @@ _LOADING = {
 
 def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> str:
     """`kind` is `adapter` or `merged`. `config` is the resolved one."""
+    config, metrics = _with_public_set_names(config, metrics)
     base, merge = _source(config["model"]), config["merge"]
     what = f"A LoRA adapter for {base}. The scores are of the model with the adapter merged in."
     if kind == "merged":
@@ -42,6 +43,23 @@ def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> st
         ),
     ]
     return ("\n\n".join(sections) + "\n").encode(errors="replace").decode()
+
+
+def _with_public_set_names(
+    config: dict[str, Any], metrics: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A set that was given no name goes by its path, of which only the last part is shown."""
+    sets, scores = {}, {}
+    for name, source in config["eval"]["sets"].items():
+        base_name = PurePath(source["source"]).name
+        is_path = not _hub_id(source) and PurePath(name).name == base_name
+        shown = wanted = base_name if is_path and base_name else name
+        number = 1
+        while shown in sets:
+            number += 1
+            shown = f"{wanted} ({number})"
+        sets[shown], scores[shown] = source, metrics["sets"][name]
+    return config | {"eval": config["eval"] | {"sets": sets}}, metrics | {"sets": scores}
 
 
 def _front_matter(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> ModelCardData:

@@ -50,6 +50,15 @@ def test_a_card_names_no_local_folder(tmp_path):
     assert card.data.base_model is None and "ada/" not in card.content
 
 
+def test_sets_listed_by_path_go_by_their_base_names(tmp_path):
+    paths = ["/home/ada/x.jsonl", "../ada/x.jsonl"]
+    metrics = write_run(tmp_path, base="x" * 20)
+    metrics["sets"] = dict.fromkeys(paths, metrics["sets"]["sums"])
+    card = ModelCard(model_card("adapter", resolved(eval={"sets": paths}), metrics))
+    assert [score.dataset_name for score in card.data.eval_results] == ["x.jsonl", "x.jsonl (2)"]
+    assert "**Warning.** x.jsonl: " in card.text and "ada/" not in card.content
+
+
 def test_users_text_stays_text(tmp_path):
     typed = f"a|b ![i](x) *c* _d_ `e` {HOSTILE.replace('/', '')}"
     config = resolved(name=typed, eval={"sets": {typed: "f.csv"}, "instruction": f"{typed}\n---\n"})

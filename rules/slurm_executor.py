@@ -19,6 +19,7 @@ from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from snaketune.cluster import slurm
 from snaketune.cluster.allocation import RESTARTS_VARIABLE
+from snaketune.cluster.silence import Silence
 from snaketune.cluster.takeover import job_name, others_jobs
 from snaketune.cluster.watch import Decision, Watch
 from snaketune.errors import UserError
@@ -26,7 +27,6 @@ from snaketune.store.plan import Plan
 from snaketune.store.redo import with_redo_advice
 
 LONGEST_PAUSE_SECONDS = 30
-SILENCE_SECONDS = 3600
 
 
 class WatchfulExecutor(Executor):
@@ -38,8 +38,7 @@ class WatchfulExecutor(Executor):
         self._submitted: set[str] = set()
         self._submitting = threading.RLock()
         self._is_cancelled = False
-        self._answered_at: float | None = None
-        self._is_silent = False
+        self._silence = Silence()
         self._pause = 0.0
         super().__init__(workflow, logger)
 
@@ -76,7 +75,7 @@ class WatchfulExecutor(Executor):
                 watch.awaited = []
                 self.report_job_submission(SubmittedJobInfo(job, aux={}))
                 return
-            self._answered_at, self._is_silent = time.monotonic(), False
+            self._silence.end()
             if others:
                 watch.wait_for(others)
                 self.report_job_submission(SubmittedJobInfo(job, others[0], aux={}))
@@ -129,7 +128,7 @@ class WatchfulExecutor(Executor):
                 return []
             return infos
         if jobs:
-            self._answered_at, self._is_silent = time.monotonic(), False
+            self._silence.end()
         decisions = [(info, self._watches[info.job].decide(statuses)) for info in infos]
         for info, decision in decisions:
             self._act(info, decision)
@@ -155,18 +154,10 @@ class WatchfulExecutor(Executor):
         self.report_job_error(info, msg=f"{reason}\n", aux_logs=_logs(info))
 
     def _bear_silence(self, error: slurm.NoAnswer) -> None:
-        """A controller that has answered before is probably being restarted."""
-        if self._answered_at is None:
-            raise error
-        if time.monotonic() - self._answered_at > SILENCE_SECONDS:
-            message = (
-                f"Slurm has not answered for {SILENCE_SECONDS // 60} minutes. Its jobs may live "
-                f"on, and the same command takes them over. {error}"
-            )
-            raise UserError(with_redo_advice(message, self._plan))
-        if not self._is_silent:
-            self._is_silent = True
-            self.logger.warning(f"Waiting for Slurm to answer again. {error}")
+        try:
+            self._silence.bear(error)
+        except UserError as verdict:
+            raise UserError(with_redo_advice(str(verdict), self._plan)) from None
 
     def cancel_jobs(self, active_jobs: list[SubmittedJobInfo]) -> None:
         """Ours by our own record, since `active_jobs` is empty during a poll. Never another's."""

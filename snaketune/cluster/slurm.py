@@ -81,6 +81,15 @@ def accounted(job: str) -> Status | None:
     return Status(job, words[0]) if words and words[0] in _ENDINGS else None
 
 
+def keeps_accounts(job: str) -> bool:
+    """Whether accounting answers a question about the job."""
+    try:
+        ask("sacct", "-nPX", f"--jobs={job}", "--format=State")
+    except NoAnswer:
+        return False
+    return True
+
+
 def _queue(selection: str) -> list[Status]:
     columns = ",".join(f"{field}:|" for field in _FIELDS)
     answer = ask("squeue", "--noheader", "--all", "--states=all", f"--Format={columns}", selection)

@@ -24,8 +24,11 @@ log = logging.getLogger(__name__)
 _HOPELESS = re.compile(
     r"PartitionTimeLimit|DependencyNeverSatisfied|(QOS|Assoc)Max\w+Per(Job|Node)\w*|QOSMin\w+"
 )
-# Slurm also gives these while nodes are down.
-_DOUBTFUL = ("PartitionNodeLimit", "PartitionConfig", "BadConstraints")
+# Slurm also gives these while nodes or its accounting are down.
+_DOUBTFUL = (
+    *("PartitionNodeLimit", "PartitionConfig", "BadConstraints"),
+    *("InvalidAccount", "InvalidQOS", "AccountNotAllowed", "QOSNotAllowed"),
+)
 DOUBT_SECONDS = 600
 _ORDINARY = ("None", "Priority", "Resources", "BeginTime", "Cleaning", "Prolog", "")
 _NOT_ITS_FAULT = {
@@ -124,7 +127,7 @@ class Watch:
             return Decision(
                 "stop",
                 f"was cancelled, because Slurm would never start it: {status.reason}. Ask for what "
-                "the partition and the QOS allow, in `cluster` or slurm/site.yaml.",
+                "the partition, the account and the QOS allow, in `cluster` or slurm/site.yaml.",
             )
         return Decision("wait")
 
@@ -142,6 +145,9 @@ class Watch:
         if "," in status.partition:
             return False
         is_overdue = status.reason in _DOUBTFUL and time.monotonic() - since > DOUBT_SECONDS
+        if is_overdue and status.reason == "InvalidAccount":
+            # Where no accounts can be checked, this reason says nothing about the job.
+            return slurm.keeps_accounts(status.job)
         return is_overdue or bool(_HOPELESS.fullmatch(status.reason))
 
     def _after(self, status: Status) -> Decision:

@@ -1,9 +1,12 @@
 """Decisions on the states that a small test cluster cannot be brought into. See also blows.py."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from snaketune.cluster import slurm, watch
+from snaketune.cluster import silence, slurm, watch
 from snaketune.cluster.slurm import Status
+from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.store.attempts import recording
 from snaketune.store.plan import Plan
@@ -100,10 +103,37 @@ def test_one_partitions_refusal_leaves_the_other(follow):
     assert follow("PENDING", reason="PartitionTimeLimit", partition="short,long").action == "wait"
 
 
-def test_a_reason_that_nodes_coming_back_could_lift_is_given_time(follow, monkeypatch):
-    assert follow("PENDING", reason="PartitionNodeLimit").action == "wait"
+@pytest.mark.parametrize(
+    "reason", ["PartitionNodeLimit", "InvalidAccount", "InvalidQOS", "QOSNotAllowed"]
+)
+def test_a_reason_that_an_outages_end_could_lift_is_given_time(follow, monkeypatch, reason):
+    assert follow("PENDING", reason=reason).action == "wait"
     monkeypatch.setattr(watch, "DOUBT_SECONDS", 0)
-    assert follow("PENDING", reason="PartitionNodeLimit").action == "stop"
+    assert follow("PENDING", reason=reason).action == "stop"
+
+
+def test_without_accounting_no_account_is_invalid(follow, monkeypatch):
+    def refuse(*command):
+        raise slurm.NoAnswer("Slurm accounting storage is disabled")
+
+    monkeypatch.setattr(slurm, "ask", refuse)
+    monkeypatch.setattr(watch, "DOUBT_SECONDS", -1)
+    assert follow("PENDING", reason="InvalidAccount").action == "wait"
+
+
+def test_the_controllers_silence_is_timed_from_the_first_failure(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(silence, "time", clock)
+    quiet, error = silence.Silence(), slurm.NoAnswer("down")
+    with pytest.raises(slurm.NoAnswer):
+        quiet.bear(error)
+    for hours in (2, 4):
+        quiet.end()
+        clock.monotonic = lambda hours=hours: hours * 3600
+        quiet.bear(error)
+    clock.monotonic = lambda: 5 * 3600 + 1
+    with pytest.raises(UserError, match="not answered for 60 minutes"):
+        quiet.bear(error)
 
 
 def test_once_a_redo_has_begun_a_stop_says_to_leave_the_flag_out(follow):

@@ -46,10 +46,20 @@ def add_cards(graph: Graph, resolved: dict[str, Any], compare: Step) -> None:
 
 def _shown(resolved: dict[str, Any]) -> dict[str, Any]:
     """Without what belongs to the site, such as accounts and set-up lines: pages get passed on."""
-    cluster = {key: value for key, value in resolved["cluster"].items() if key in _LAYOUT}
-    if image := resolved["cluster"].get("image"):
-        cluster["image"] = image["source"]
+    cluster = _portable(resolved["cluster"], _LAYOUT)
+    stages = resolved["cluster"].get("stages", {})
+    if own := {name: kept for name in stages if (kept := _portable(stages[name], ("gpus",)))}:
+        cluster["stages"] = own
     return {key: value for key, value in resolved.items() if key != "store"} | {"cluster": cluster}
+
+
+def _portable(section: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """These keys, and the image without the registry that it is pushed to."""
+    kept = {key: value for key, value in section.items() if key in keys}
+    if image := section.get("image"):
+        source, args = image["source"], image.get("args")
+        kept["image"] = {"source": source, "args": args} if args else source
+    return kept
 
 
 def _departures(resolved: dict[str, Any]) -> dict[str, Any]:

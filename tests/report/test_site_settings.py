@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+from report.made_up_run import write_run
 
 from snaketune.config.loading import load_config
 from snaketune.plan.pipeline import build_pipeline
+from snaketune.report.page import Run, render_page
 
 ENVS = Path(__file__).parents[2] / "envs"
 
@@ -26,3 +28,20 @@ def test_variables_and_set_up_lines_reach_no_step_yet_tell_preflights_apart(plan
     ]
     assert "hush" not in json.dumps([s.to_json() for plan in plans for s in plan.steps.values()])
     assert len({plan.step("preflight").product for plan in plans}) == len(plans)
+
+
+def test_the_report_repeats_the_images_and_the_layout(plan_for, tmp_path):
+    image = {"source": "cuda", "args": {"TORCH_VERSION": "2.13.0"}}
+    generate = {"image": "docker://lab/server:1", "gpus": 2}
+    stages = {"generate": generate | {"account": "ours"}}
+    plan = plan_for(nodes=2, image=image | {"push": "site.example/lab/own:1"}, stages=stages)
+    shown = plan.step("report").options["config"]
+    assert (shown["cluster"]["image"], shown["cluster"]["stages"]) == (
+        image,
+        {"generate": generate},
+    )
+    assert load_config(shown).cluster.gpus_for("generate") == 2
+    metrics = write_run(tmp_path / "run")
+    assert "snakemake --profile slurm all" in render_page(Run("run", metrics, shown))
+    shown["cluster"]["nodes"] = 1
+    assert "snakemake --cores all all" in render_page(Run("run", metrics, shown))

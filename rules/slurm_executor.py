@@ -91,6 +91,7 @@ class WatchfulExecutor(Executor):
     def _report_job_submission_threadsafe(self, job_info: SubmittedJobInfo) -> None:
         if watch := self._watches.get(job_info.job):
             watch.job = str(job_info.external_jobid)
+            watch.slurm_log = next(iter(_logs(job_info)), None)
             self._submitted.add(watch.job)
         super()._report_job_submission_threadsafe(job_info)
 

@@ -13,6 +13,9 @@ from snaketune.cluster.allocation import over_the_cap
 from snaketune.cluster.progress import saved_work
 from snaketune.cluster.slurm import Status
 from snaketune.cluster.takeover import is_built
+from snaketune.errors import UserError
+from snaketune.job import Job
+from snaketune.store.attempts import recording
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
 from snaketune.store.redo import with_redo_advice
@@ -51,6 +54,7 @@ class Watch:
         self.product = Product(plan.store, step.product)
         self.job: str | None = None
         """Our own living job."""
+        self.slurm_log: str | None = None
         self.awaited: list[str] = []
         """Another process's jobs for the same product."""
         self.restarts = 0
@@ -182,7 +186,27 @@ class Watch:
             if self._fruitless < 2:
                 return self._retry(what)
             return Decision("stop", f"{what}, twice in a row without saving any new work.")
+        if state == "FAILED":
+            self._record_early_failure(status.job)
         return Decision("stop", f"ended as {state}. See its log.")
+
+    def _record_early_failure(self, job: str) -> None:
+        """For `snaketune status`, since a job that died in its set-up lines left no record."""
+        product = self.product
+        # A redo that never began has left the earlier product as it was.
+        if product.sealed_as():
+            return
+        error = f"Slurm job {job} failed before its work began. See {self.slurm_log or 'its log'}"
+        unstarted = Job({}, {}, {}, product.output, product.state, part=self._part)
+        log_file = product.log_file(self._part)
+        with (
+            suppress(UserError, OSError),
+            recording(product.attempts_folder, self._plan.run, unstarted),
+        ):
+            log_file.parent.mkdir(parents=True, exist_ok=True)
+            with log_file.open("a", encoding="utf-8", errors="replace") as file:
+                print(error, file=file)
+            raise UserError(error)
 
     def _retry(self, what: str) -> Decision:
         self.restarts += self._requeues + 1

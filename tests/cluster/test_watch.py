@@ -8,9 +8,11 @@ from snaketune.cluster import silence, slurm, watch
 from snaketune.cluster.slurm import Status
 from snaketune.errors import UserError
 from snaketune.job import Job
+from snaketune.plan.status import _state
 from snaketune.store.attempts import recording
 from snaketune.store.plan import Plan
 from snaketune.store.step import Step
+from snaketune.store.survey import Survey
 
 STEP = Step("train", "train", 1, {}, {})
 
@@ -142,3 +144,11 @@ def test_once_a_redo_has_begun_a_stop_says_to_leave_the_flag_out(follow):
     follow.watch.product.write_stamp({}, follow.plan.run, 1)
     assert "leave out -R" in follow("CANCELLED").reason
     assert "leave out -R" in follow("PENDING", restarts=5).reason
+
+
+def test_a_job_that_dies_in_its_set_up_shows_as_failed_with_slurms_log(follow):
+    product, follow.watch.slurm_log = follow.watch.product, "logs/7.log"
+    assert follow("FAILED").action == "stop"
+    state, notes = _state(STEP, product, Survey(follow.plan), [])
+    assert state == "failed" and notes[0].endswith("See logs/7.log")
+    assert "logs/7.log" in product.log_file(0).read_text()

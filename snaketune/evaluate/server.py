@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,12 +45,6 @@ def server_command(settings: Mapping[str, Any], model: Path, port: int, gpus: in
         .replace("{model}", str(model))
         for word in [*command, *settings["server"]["extra_args"]]
     ]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager

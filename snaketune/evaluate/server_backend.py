@@ -5,11 +5,12 @@ import queue
 import threading
 from contextlib import AbstractContextManager, nullcontext
 
+from snaketune.cluster.processes import free_ports
 from snaketune.errors import UserError
 from snaketune.evaluate.client import Client
 from snaketune.evaluate.journal import Journal
 from snaketune.evaluate.records import ProblemSet, Reply, Request
-from snaketune.evaluate.server import free_port, server_command, serving
+from snaketune.evaluate.server import server_command, serving
 from snaketune.job import Job
 from snaketune.progress import Progress
 
@@ -21,7 +22,7 @@ def generate_on_server(job: Job, problem_set: ProblemSet, requests: list[Request
         key = os.environ.get("SNAKETUNE_API_KEY", "").strip()
         client = Client(named["url"], named["model"], problem_set, seconds, key)
     else:
-        model, port = job.inputs["model"].absolute(), free_port()
+        model, port = job.inputs["model"].absolute(), free_ports(1)[0]
         client = Client(f"http://127.0.0.1:{port}/v1", str(model), problem_set, seconds)
         command = server_command(job.settings, model, port, job.options["gpus"])
         server = serving(command, client.is_ready, job.state / f"server-{job.part}.log", seconds)

@@ -1,7 +1,6 @@
 """A run's report.html."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,7 +75,7 @@ def render_page(run: Run) -> str:
         warnings=warnings,
         loss_chart=chart(losses, height=240),
         small_charts=_small_charts(rows),
-        tokens_per_second=_throughput(run.metrics["training"] or {}, rows),
+        tokens_per_second=(run.metrics["training"] or {}).get("tokens_per_second"),
         validation_losses=dict(losses["validation"]),
         most_samples=MOST_SAMPLES,
     )
@@ -92,11 +91,3 @@ def _small_charts(rows: list[dict[str, Any]]) -> dict[str, Chart | None]:
     return {
         title: chart({title: column(rows, key)}, 310, 160) for key, title in _SMALL_PLOTS.items()
     }
-
-
-def _throughput(summary: Mapping[str, Any], rows: list[dict[str, Any]]) -> float | None:
-    """The summary's figure. One that an earlier release wrote has none."""
-    timed = [row for row in rows if row.get("tokens_per_second")]
-    seconds = sum(row["tokens"] / row["tokens_per_second"] for row in timed)
-    overall = sum(row["tokens"] for row in timed) / seconds if seconds else None
-    return summary.get("tokens_per_second") or overall

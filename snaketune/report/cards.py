@@ -69,7 +69,8 @@ def _front_matter(kind: str, config: dict[str, Any], metrics: dict[str, Any]) ->
             task_type="text-generation",
             dataset_type=_hub_id(source) or "custom",
             dataset_name=name,
-            dataset_config=source.get("config"),
+            # The Hub's library would take all local sets for one.
+            dataset_config=source.get("config") if _hub_id(source) else name,
             dataset_split=source.get("split", "test") if _hub_id(source) else None,
             dataset_revision=source.get("revision"),
             metric_type="accuracy",

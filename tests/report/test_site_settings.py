@@ -1,22 +1,26 @@
 """What of the `cluster` section reaches the store and the pages."""
 
 import json
-from pathlib import Path
 
 import pytest
+import yaml
 from report.made_up_run import write_run
+from workflow.work_folder import ROOT, TINY
 
 from snaketune.config.loading import load_config
 from snaketune.plan.pipeline import build_pipeline
 from snaketune.report.page import Run, render_page
 
-ENVS = Path(__file__).parents[2] / "envs"
-
 
 @pytest.fixture
 def plan_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda **cluster: build_pipeline(load_config({"cluster": cluster}), ENVS).plan
+
+    def plan_for(**cluster):
+        config = load_config(yaml.safe_load(TINY.read_text()) | {"cluster": cluster})
+        return build_pipeline(config, ROOT / "envs").plan
+
+    return plan_for
 
 
 def test_variables_and_set_up_lines_reach_no_step_yet_tell_preflights_apart(plan_for):
@@ -41,7 +45,8 @@ def test_the_report_repeats_the_images_and_the_layout(plan_for, tmp_path):
         {"generate": generate},
     )
     assert load_config(shown).cluster.gpus_for("generate") == 2
-    metrics = write_run(tmp_path / "run")
-    assert "snakemake --profile slurm all" in render_page(Run("run", metrics, shown))
+    manifest = {"sealed": "", "software": {}, "files": {}}
+    run = Run("run", write_run(tmp_path / "run"), shown, training_manifest=manifest)
+    assert "snakemake --profile slurm all" in render_page(run)
     shown["cluster"]["nodes"] = 1
-    assert "snakemake --cores all all" in render_page(Run("run", metrics, shown))
+    assert "snakemake --cores all all" in render_page(run)

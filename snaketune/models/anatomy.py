@@ -44,6 +44,7 @@ class Anatomy:
         self.vocabulary: int = config["vocab_size"]
         self.is_tied = bool(config.get("tie_word_embeddings"))
         self.heads: int = config["num_attention_heads"]
+        self.norms_heads = config["model_type"].startswith("qwen3")
         self.is_latent = "kv_lora_rank" in config
         if self.is_latent:
             self.key_heads = self.heads

@@ -31,15 +31,17 @@ def describe_memory(
         return
     for name, gib in cards.items():
         memory = _memory(spec, shape, model)
-        fit = memory.fit(gib * GIB, longest)
+        fit = memory.fit(gib * GIB, longest, longest)
+        peak = memory.peak(fit, longest)
+        activations = peak - memory.weights - memory.adapter
         fits = _fits(memory, gib, longest)
         yield (
             f"  {name} ({gib:g} GiB): {'fits' if fits else 'DOES NOT FIT'}, "
-            f"an estimated {memory.peak(fit) / GIB:.1f} GiB of a usable {USABLE_SHARE * gib:.1f}"
+            f"an estimated {peak / GIB:.1f} GiB of a usable {USABLE_SHARE * gib:.1f}"
         )
         yield (
             f"    weights {memory.weights / GIB:.1f}, adapter and optimiser "
-            f"{memory.adapter / GIB:.1f}, activations {memory.activations(fit) / GIB:.1f}; "
+            f"{memory.adapter / GIB:.1f}, activations {activations / GIB:.1f}; "
             f"passes of {fit.tokens_per_pass:,} tokens, {fit.recomputed_layers} layers recomputed"
         )
         if not fits:
@@ -52,16 +54,16 @@ def _memory(spec: Spec, shape: Anatomy, model: Model) -> Memory:
 
 
 def _fits(memory: Memory, gib: float, longest: int) -> bool:
-    return memory.peak(memory.fit(gib * GIB, longest), longest) <= USABLE_SHARE * gib * GIB
+    return memory.peak(memory.fit(gib * GIB, longest, longest), longest) <= USABLE_SHARE * gib * GIB
 
 
 def _smallest_that_fits(spec: Spec, shape: Anatomy, model: Model, gib: float, longest: int) -> str:
-    defaults = {"tokens_per_pass": None, "activation_checkpointing": None, "frozen_weights": None}
+    defaults = dict.fromkeys(("tokens_per_pass", "activation_checkpointing", "frozen_weights"))
     experts = max((m.copies for layer in shape.layers for m in layer.routed), default=1)
     for gpus in (2**power for power in range(_MOST_GPUS.bit_length())):
         key = "experts" if experts % gpus == 0 else "shard"
         layout = replace(Layout(1, 1, 1, 0), **{key: gpus})
-        other = replace(spec, engine="torch", parallel=layout, **defaults)  # type: ignore[arg-type]
+        other = replace(spec, engine="torch", parallel=layout, fp8_compute=False, **defaults)  # type: ignore[arg-type]
         if _fits(_memory(other, shape, model), gib, longest):
             return (
                 f"The torch engine's defaults fit {gpus} of them, with "

@@ -8,7 +8,7 @@ import logging
 import shutil
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,7 @@ class Checkpoints:
         self._keep, self._scored = spec.keep_checkpoints, spec.scored_steps
         self._rank, self._ranks = rank_in(world()), size_of(world())
         self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
-        self._publishing: Future[None] | None = None
+        self._tasks: list[Future[None]] = []
 
     def begin(self, step: int, seconds: float) -> None:
         """Copy the state to host memory, from where a thread writes it while training goes on."""
@@ -51,18 +50,24 @@ class Checkpoints:
                 if id(factor) in owned:
                     copies.append((factor, suffix, value.to("cpu", copy=True)))
         _barrier()
-        self._writing = self._writer.submit(self._write, step, copies)
+        self._tasks = [writing := self._writer.submit(self._write, step, copies)]
         if self._rank == 0:
-            self._publishing = self._writer.submit(self._publish, step, seconds, self._writing)
+            self._tasks.append(self._writer.submit(self._publish, step, seconds, writing))
+
+    def check(self) -> None:
+        """Raise what went wrong in the thread, if anything has."""
+        for task in self._tasks:
+            if task.done():
+                task.result()
 
     def finish(self) -> None:
         """Wait for the checkpoint that was begun. Every rank calls this."""
-        if writing := self._writing:
-            self._writing = None
-            writing.result()
-            _barrier()
-            if self._publishing:
-                self._publishing.result()
+        # In short rounds, so that a slow disk does not run into the collective timeout.
+        while self._tasks:
+            unfinished = len(wait(self._tasks, timeout=1).not_done)
+            self.check()
+            if not total(torch.tensor(unfinished, device=self._engine.device)):
+                self._tasks = []
 
     def _write(self, step: int, copies: list[tuple[Factor, str, torch.Tensor]]) -> None:
         tensors: dict[str, torch.Tensor] = {}

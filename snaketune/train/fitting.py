@@ -29,15 +29,19 @@ def wants_fusion(spec: Spec, device: torch.device, has_varlen: bool) -> bool:
 def fit_to_device(spec: Spec, device: torch.device, memory: Memory | None, layers: int) -> Fit:
     """Every rank gets the same answer, since the number of collectives follows from it."""
     if device.type != "cuda" or memory is None:
-        recomputes = spec.activation_checkpointing or spec.offload_activations
+        # On a GPU with no estimate to go by, fitting matters more than speed.
+        asked = spec.activation_checkpointing
+        recomputes = spec.offload_activations or (device.type == "cuda" if asked is None else asked)
         tokens = spec.tokens_per_pass or default_tokens_per_pass(device)
         return Fit(tokens, layers if recomputes else 0)
     card = torch.tensor(torch.cuda.get_device_properties(device).total_memory, device=device)
     if dist.is_initialized():
         dist.all_reduce(card, dist.ReduceOp.MIN)
-    fit = memory.fit(card.item(), int(Samples(spec.train).lengths.max()))
+    lengths = Samples(spec.train).lengths
+    fit = memory.fit(card.item(), int(lengths.max()), float(lengths.mean()))
+    peak = memory.peak(fit, int(lengths.max()))
     log.info(
         "Passes of %d tokens, %d layers recomputed: an estimated %.1f of the GPU's %.1f GiB",
-        *(fit.tokens_per_pass, fit.recomputed_layers, memory.peak(fit) / GIB, card.item() / GIB),
+        *(fit.tokens_per_pass, fit.recomputed_layers, peak / GIB, card.item() / GIB),
     )
     return fit

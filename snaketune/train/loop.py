@@ -58,6 +58,7 @@ class Loop:
             held.callback(self._packer.shutdown)
             for step in range(self.done + 1, last + 1):
                 row = self.train_step(step)
+                self.checkpoints.check()
                 tracer.step()
                 if step % validate_every == 0 or step == last:
                     row |= self.validate()

@@ -18,7 +18,7 @@ USABLE_SHARE = 0.9
 # The value, its gradient and AdamW's two moments, in fp32.
 _ADAPTER_BYTES = 16
 # Uncompiled norms and activation functions also keep their intermediate results.
-_UNCOMPILED_FACTOR = 1.8
+_UNCOMPILED_FACTOR = 1.4
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,22 @@ class Memory:
         # One half of a layer, with its gradients.
         working = 2 * max(max(self._kept(layer)) for layer in self._layers) * tokens
         if self._keeps_fp8:
-            working += max(self._held(m) * m.values for m in self._layers[-1].matrices)
+            largest = max(self._held(m) * m.values for m in self._layers[-1].matrices)
+            working += largest * (1 if self._is_compiled else 6)
+        if spec.parallel.experts > 1:
+            # The rows that arrive from other ranks, beside their sorted copy.
+            working += sum(m.used * hidden * tokens for m in self._layers[-1].routed[:1])
         logits = min(tokens, LOSS_ROWS) * self._model.vocabulary * (2 if self._is_compiled else 8)
         return self._value_bytes * (kept * tokens + max(working, logits + 3 * hidden * tokens))
 
-    def fit(self, card_bytes: float, longest_sample: int = 0) -> Fit:
+    def fit(self, card_bytes: float, longest_sample: int, mean_sample: float) -> Fit:
         """The fastest choice that fits and that the config allows, or else the smallest."""
         spec, count = self._spec, len(self._layers)
-        sizes = [spec.tokens_per_pass] if spec.tokens_per_pass else PASS_SIZES
+        # Memory for a pass that a rank's share of a step cannot fill is better spent on layers.
+        share = mean_sample * spec.samples_per_step / (spec.nodes * spec.ranks_per_node)
+        enough = min((size for size in PASS_SIZES if size >= 1.25 * share), default=PASS_SIZES[0])
+        useful = [size for size in PASS_SIZES if size <= enough]
+        sizes = [spec.tokens_per_pass] if spec.tokens_per_pass else useful
         recomputes = spec.offload_activations or spec.activation_checkpointing
         counts = range(count + 1) if recomputes is None else [count if recomputes else 0]
         choices = [Fit(size, recomputed) for size in sizes for recomputed in counts]
@@ -106,8 +114,19 @@ class Memory:
     def _kept(self, layer: Layer) -> tuple[int, int]:
         """The values that a token leaves for the backward pass, in the attention and in the MLP."""
         model, hidden = self._model, self._model.hidden
-        attention = 2 * hidden + 2 * (model.heads + model.key_heads) * model.key_width
-        mlp = 2 * hidden + sum(3 * matrix.outputs for matrix in layer.dense[:1])
+        heads = model.heads + model.key_heads
+        attention = 2 * hidden + (2 + model.norms_heads) * heads * model.key_width
+        attention += self._dropped(layer.attention)
+        mlp = 2 * hidden + sum(3 * m.outputs for m in layer.dense[:1]) + self._dropped(layer.dense)
         factor = 1 if self._is_compiled else _UNCOMPILED_FACTOR
         routed = sum(m.used * (hidden + 5 * m.outputs) for m in layer.routed[:1])
+        routed += self._dropped(layer.routed)
         return int(factor * attention), int(factor * mlp) + routed
+
+    def _dropped(self, matrices: list[Matrix]) -> int:
+        """With dropout, each update keeps its own copy of its input, and a mask."""
+        lora = self._spec.lora
+        adapted = (
+            m for m in matrices if lora.dropout and m.adapter_values(lora.targets, lora.rank)
+        )
+        return 3 * sum(matrix.used * matrix.inputs for matrix in adapted) // 2

@@ -1,0 +1,55 @@
+"""What is chosen to fit a card, for Llama 3.1 8B's sizes."""
+
+from pathlib import Path
+
+import pytest
+from train import toys
+
+from snaketune.models.anatomy import Anatomy
+from snaketune.train.memory import GIB, USABLE_SHARE, Fit, Memory
+from snaketune.train.spec import Spec
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
+
+def memory(dropout=0.0, **train):
+    settings = {"tokens_per_pass": None, "samples_per_step": 64} | train
+    lora = {"rank": 16, "dropout": dropout}
+    job = toys.make_job(Path(), Path(), Path(), precision="bf16", lora=lora, **settings)
+    return Memory(Spec.from_job(job), Anatomy(LLAMA), is_fp8=False, is_compiled=True)
+
+
+def test_the_estimate_stays_near_what_an_h200_measured():
+    assert memory().peak(Fit(16896, 0)) / GIB == pytest.approx(88.4, rel=0.03)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.05])
+@pytest.mark.parametrize("card", [24, 32, 40, 80, 140])
+def test_layers_are_recomputed_only_as_far_as_memory_demands(card, dropout):
+    estimate = memory(dropout)
+    fit = estimate.fit(card * GIB, 2048, 700)
+    assert estimate.peak(fit) <= USABLE_SHARE * card * GIB
+    if fit.recomputed_layers:
+        one_fewer = Fit(fit.tokens_per_pass, fit.recomputed_layers - 1)
+        assert estimate.peak(one_fewer) > USABLE_SHARE * card * GIB
+
+
+def test_dropout_a_long_sample_and_a_small_step_each_change_the_choice():
+    usual = memory().fit(80 * GIB, 2048, 700)
+    assert usual == Fit(12672, 0)
+    assert memory(0.05).fit(80 * GIB, 2048, 700).tokens_per_pass < usual.tokens_per_pass
+    assert memory().fit(80 * GIB, 32_000, 700).recomputed_layers > 16
+    assert memory(samples_per_step=4).fit(80 * GIB, 2048, 700) == Fit(4224, 0)
+
+
+def test_what_the_config_sets_is_kept_even_if_it_does_not_fit():
+    estimate = memory(tokens_per_pass=9999, activation_checkpointing=False)
+    assert estimate.fit(24 * GIB, 2048, 700) == Fit(9999, 0)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from snaketune.config.image import ImageConfig
-from snaketune.config.networks import FABRICS, NETWORKS
+from snaketune.config.networks import NETWORKS
 from snaketune.config.section import Section, Text
 from snaketune.config.supervision import Supervision
 
@@ -162,10 +162,6 @@ class ClusterConfig(Supervision, Resources):
     @classmethod
     def _from_one_path(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value or []
-
-    @property
-    def expects_fabric(self) -> bool:
-        return self.network in FABRICS
 
     @property
     def ranks(self) -> int:

@@ -14,4 +14,3 @@ NETWORKS = {
     "infiniband": {**_NO_LOCAL_INTERFACES, "NCCL_IB_DISABLE": "0"},
     "ethernet": {**_NO_LOCAL_INTERFACES, "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"},
 }
-FABRICS = ("efa", "infiniband")

@@ -34,10 +34,16 @@ _PATH_VARIABLES = (
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "WANDB_DIR"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
 )
+# Under this prefix a value passes the image's own, and stays off the command line, which is public.
+_CARRIED = "SNAKETUNE_SET_"
 _ENTRY = f"""
 cd "$1" || exit
 command -v "$2" > /dev/null || {{ echo "error: the image $3 has no $2 on its PATH." >&2; exit 1; }}
-shift 3
+for name in $4; do
+    eval "export $name=\\"\\${_CARRIED}$name\\""
+    unset "{_CARRIED}$name"
+done
+shift 4
 for name in {" ".join(_PATH_VARIABLES)}; do
     [ -e "$(printenv "$name")" ] || unset "$name"
 done
@@ -161,10 +167,21 @@ class Container:
                 words = [*(words or self._srun_here()), *runtimes.pyxis_flags(image, mounts)]
 
         own = {"HOME": str(scratch / "home"), "HF_HUB_CACHE": str(_hub_cache())}
-        own |= {name: environment[name] for name in self.variables if name in environment}
+        own = {name: value for name, value in own.items() if name not in self.variables}
+        carried = [name for name in self.variables if name in environment]
+        outside |= {_CARRIED + name: environment[name] for name in carried}
         unset = [f"-u{name}" for name in self.variables if name not in environment]
         values = [f"{name}={value}" for name, value in {**own, **inside}.items()]
-        entry = ["/bin/sh", "-c", _ENTRY, "sh", str(work), program[0], str(image)]
+        entry = [
+            "/bin/sh",
+            "-c",
+            _ENTRY,
+            "sh",
+            str(work),
+            program[0],
+            str(image),
+            " ".join(carried),
+        ]
         return Command([*words, *entry, *unset, *values, *program], outside)
 
     def _scratch(self) -> Path:

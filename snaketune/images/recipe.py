@@ -31,10 +31,13 @@ def recipe(dockerfile: Path, args: Mapping[str, str], root: Path) -> dict[str, A
     for script in sorted((root / "containers").glob("*.sh")):
         files[f"containers/{script.name}"] = script.read_text()
     for name in _PINS:
-        lines = (root / "envs" / name).read_text().splitlines()
-        pins = filter(None, (line.partition("#")[0].strip() for line in lines))
-        files[f"envs/{name}"] = "".join(f"{pin}\n" for pin in sorted(pins))
+        files[f"envs/{name}"] = "".join(f"{pin}\n" for pin in read_pins(root / "envs" / name))
     return {"files": files, "args": dict(args), "machine": platform.machine()}
+
+
+def read_pins(file: Path) -> list[str]:
+    lines = (line.partition("#")[0].strip() for line in file.read_text().splitlines())
+    return sorted(filter(None, lines))
 
 
 def _read_dockerfile(path: Path) -> str:

@@ -33,8 +33,14 @@ environ() {
 
 # enroot starts an unpacked image only by a name, which the node that unpacks it must choose.
 _ENROOT_UNPACKED = r"""
-enroot=$1 image=$2 flags=("${@:4:$3}") name=snaketune-$HOSTNAME-$$
+enroot=$1 image=$2 flags=("${@:4:$3}") name=snaketune-$(uname -n)-$$
 shift $((3 + $3))
+# What earlier jobs on this node were killed before they could remove.
+for old in $("$enroot" list); do
+    if [ "${old%-*}" = "${name%-*}" ] && [ ! -d "/proc/${old##*-}" ]; then
+        "$enroot" remove --force "$old" 2> /dev/null
+    fi
+done
 trap : TERM
 trap '"$enroot" remove --force "$name"' EXIT
 said=$("$enroot" create --name "$name" "$image" 2>&1) || { echo "$said" >&2; exit 1; }

@@ -81,6 +81,7 @@ def _container(
         file = ready_file(image)
     else:
         return None
+    trackers = step.options.get("log_to", [])
     uses_colossalai = step.settings.get("engine") == "colossalai"
     return container.Container(
         runtime=cluster.runtime,
@@ -93,5 +94,5 @@ def _container(
         mounts=cluster.mounts,
         variables=list(cluster.stage(stage).environment or {}),
         packages=_COLOSSALAI_IN_OUR_IMAGES if uses_colossalai and image.kind == "own" else None,
-        modules=[] if image.kind == "own" else ["numpy", "xxhash", *_MODULES[stage]],
+        modules=[] if image.kind == "own" else ["numpy", "xxhash", *_MODULES[stage], *trackers],
     )

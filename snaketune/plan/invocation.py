@@ -16,13 +16,13 @@ from snaketune.config.cluster import ClusterConfig
 from snaketune.config.work_folder import work_folder_runs
 from snaketune.errors import UserError
 from snaketune.files import hash_json, read_json, write_text
+from snaketune.images.recipe import read_pins
 from snaketune.plan.commands import Call, shell_command
 from snaketune.plan.evaluation_steps import check_checkpoints_were_kept
 from snaketune.plan.graph import Graph
 from snaketune.plan.results import Results
 from snaketune.plan.schedule import Request, schedule
 from snaketune.plan.sweep import build_runs
-from snaketune.plan.train_steps import read_pins
 from snaketune.store.claims import claim
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product

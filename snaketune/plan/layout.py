@@ -91,9 +91,13 @@ def _check_targets(config: Config, model: dict[str, Any]) -> None:
 
 def _check_engine(config: Config, model: dict[str, Any]) -> None:
     train = config.train
+    in_an_image = config.cluster.runtime != "host" and config.cluster.image_for("train")
     for tracker in train.log_to:
-        if not find_spec(tracker):
-            raise UserError(f"train.log_to: {tracker} is not installed. Run `make trackers`.")
+        if not (in_an_image or find_spec(tracker)):
+            raise UserError(
+                f"train.log_to: {tracker} is not installed. Run `pip install {tracker}`, or in a "
+                "checkout `make trackers`."
+            )
     has_fast_paths = train.engine == "torch" and model.get("model_type") in FAMILIES
     for key in ("fp8_compute", "compile"):
         if getattr(train, key) and not has_fast_paths:

@@ -9,6 +9,7 @@ from snaketune.config.schema import Config
 from snaketune.config.training import LoraConfig
 from snaketune.errors import UserError
 from snaketune.files import read_json
+from snaketune.images.recipe import read_pins
 from snaketune.models.families import FAMILIES
 from snaketune.plan.graph import Graph
 from snaketune.plan.sources import Model
@@ -132,8 +133,3 @@ def _add_environment(graph: Graph, pins: Path) -> Made:
     }
     step = Step(f"environment.{pins.stem}", "environment", ENVIRONMENT_VERSION, settings, {})
     return graph.add("download", step).output()
-
-
-def read_pins(file: Path) -> list[str]:
-    lines = (line.partition("#")[0].strip() for line in file.read_text().splitlines())
-    return sorted(filter(None, lines))

@@ -24,6 +24,7 @@ START = """
 import os, sys
 from snaketune.images.container import in_the_image
 words, environment = in_the_image(["sh", "-c", sys.argv[1]])
+assert os.environ["OVERRIDDEN"] not in " ".join(words)
 os.execvpe(words[0], words, environment)
 """
 LEAD = """
@@ -86,7 +87,7 @@ def submit(flag, *python):
 
 
 def test_a_program_sees_its_files_and_variables_and_none_of_the_hosts_software(job):
-    host = {"OVERRIDDEN": "job", "IN_IMAGE": "host", "PASSED": "it's $x"}
+    host = {"OVERRIDDEN": "the job's $x", "IN_IMAGE": "host", "PASSED": "it's $x"}
     host |= {"CC": "/host/cc", "TRITON_CACHE_DIR": str(job.parent / "private")}
     script = """
         echo "pwd=$PWD"; env
@@ -101,7 +102,7 @@ def test_a_program_sees_its_files_and_variables_and_none_of_the_hosts_software(j
     assert status == 7, log
     seen = dict(line.split("=", 1) for line in log.splitlines() if "=" in line)
     wanted = {"pwd": str(job), "read": "weightsstoreasked", "packages": "", "code": "read-only"}
-    wanted |= {"OVERRIDDEN": "job", "IN_IMAGE": "a b=c", "PASSED": "it's $x"}
+    wanted |= {"OVERRIDDEN": "the job's $x", "IN_IMAGE": "a b=c", "PASSED": "it's $x"}
     wanted |= {"PATH": "/opt/tools:/bin", "SLURM_NODEID": "0"}
     assert {name: seen.get(name) for name in wanted} == wanted
     assert seen["LD_LIBRARY_PATH"].startswith("/opt/lib")
@@ -116,6 +117,9 @@ def test_slurms_sigterm_reaches_each_node_and_leaves_it_the_image_to_save_with(j
         touch started-$SLURM_NODEID
         while :; do sleep 0.1; done
     """
+    if Container.of_this_job().runtime == "enroot":
+        left_by_a_killed_job = f"snaketune-{os.uname().nodename}-99999999"
+        Path(os.environ["ENROOT_DATA_PATH"], left_by_a_killed_job).mkdir(parents=True)
     number = output_of(*submit("--nodes=2", LEAD, script, "--nodes=2", "--ntasks=2"))
     wait_for(lambda: len(list(job.glob("started-*"))) == 2 or not output_of("squeue", "-h"), job)
     output_of("scancel", number)

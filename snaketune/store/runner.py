@@ -14,6 +14,7 @@ from snaketune.store.local import check_unchanged, is_present
 from snaketune.store.locks import Lock
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product, digest
+from snaketune.store.redo import with_redo_advice
 from snaketune.store.step import Local, Step
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,10 @@ def run_step(arguments: list[str], work: Work, finish: Finish | None) -> None:
     plan = Plan.read(args.plan)
     if args.log:
         _log_to(args.log)
-    _Run(plan, plan.step(args.step), args.part).run(work, finish, args.cores, args.log)
+    try:
+        _Run(plan, plan.step(args.step), args.part).run(work, finish, args.cores, args.log)
+    except UserError as error:
+        raise UserError(with_redo_advice(str(error), plan)) from None
 
 
 class _Run:

@@ -3,7 +3,6 @@
 A job is named after its product and its store, so Slurm's queue is the only record there is.
 """
 
-import os
 from collections.abc import Collection
 
 from snaketune.cluster import slurm
@@ -20,17 +19,6 @@ def job_name(product: Product, prefix: str = "") -> str:
 
 def others_jobs(name: str, ours: Collection[str]) -> list[str]:
     return [status.job for status in slurm.living(f"--name={name}") if status.job not in ours]
-
-
-def living_jobs(plan: Plan) -> dict[str, list[slurm.Status]]:
-    """This user's queued and running jobs, by product. None where there is no Slurm."""
-    try:
-        queue = slurm.living(f"--user={os.getuid()}")
-    except slurm.NoAnswer:
-        return {}
-    names = {product: job_name(Product(plan.store, product)) for product in plan.steps}
-    found = {p: [job for job in queue if job.name.endswith(name)] for p, name in names.items()}
-    return {product: jobs for product, jobs in found.items() if jobs}
 
 
 def is_built(plan: Plan, product: Product) -> bool:

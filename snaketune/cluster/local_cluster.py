@@ -31,12 +31,12 @@ SlurmdUser={user}
 AuthType=auth/munge
 CredType=cred/munge
 # A short credential life cuts a requeue from two minutes to seconds.
-AuthInfo=socket={socket},cred_expire=10
+AuthInfo=socket={sockets}/socket,cred_expire=10
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmctldLogFile={folder}/slurmctld.log
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir={sockets}/spool-%n
 SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmdLogFile={folder}/slurmd-%n.log
 # Both nodes are this machine, so they are believed about their size, and confine nothing.
@@ -83,7 +83,7 @@ def start(folder: Path, more: str = "") -> Path:
     running = running_daemons(folder)
     if is_new := "munged" not in running:
         stop(folder)
-        # Socket paths are limited to about 100 bytes, so munge lives outside the folder.
+        # Socket paths are limited to about 100 bytes, so munge and the spools live outside the folder.
         munge, running = Path(tempfile.mkdtemp(prefix="munge-")), {}
         _write_files(folder, munge, more)
     else:
@@ -138,8 +138,8 @@ def stop(folder: Path) -> None:
 
 
 def _write_files(folder: Path, munge: Path, more: str) -> None:
-    for name in ("state", "devices", *(f"spool-{node}" for node in NODES)):
-        (folder / name).mkdir(parents=True, exist_ok=True)
+    for path in (folder / "state", folder / "devices", *(munge / f"spool-{n}" for n in NODES)):
+        path.mkdir(parents=True, exist_ok=True)
     (munge / "key").touch(0o600)
     (munge / "key").write_bytes(os.urandom(128))
     for number in range(2):
@@ -151,7 +151,7 @@ def _write_files(folder: Path, munge: Path, more: str) -> None:
         host=host,
         controller_port=controller_port,
         user=getpass.getuser(),
-        socket=munge / "socket",
+        sockets=munge,
         folder=folder,
         more=more,
         nodes="\n".join(_NODE.format(name=name, host=host, port=port) for name, port in nodes),

@@ -17,6 +17,8 @@ from snaketune.store.step import Local
 
 VARIABLE = "SNAKETUNE_CONTAINER"
 """Set on the host for a job that has an image. It is not set inside the image."""
+# Apptainer shows these of its own accord.
+_UNASKED = [Mount(folder, folder) for folder in (Path("/tmp"), Path("/var/tmp"))]
 CODE = Path("/.snaketune")
 """Where an image sees our code, so that an edit to it rebuilds no image."""
 
@@ -209,11 +211,9 @@ class Container:
         code = [
             Mount((ROOT / name).resolve(), CODE / name, True) for name in ("snaketune", "scripts")
         ]
-        return [
-            *mounts,
-            *covers_for_host_packages(mounts, work, (scratch / "empty").resolve()),
-            *code,
-        ]
+        shown = [*mounts, *(_UNASKED if self.runtime == "apptainer" else ())]
+        covers = covers_for_host_packages(shown, work, (scratch / "empty").resolve())
+        return [*mounts, *dict.fromkeys(covers), *code]
 
     def _paths(self) -> Iterator[Path]:
         """All that the step reads or writes."""

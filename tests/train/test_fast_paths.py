@@ -182,13 +182,16 @@ def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
     kept, tokens = {}, batch.tokens.numel()
 
     def note(tensor):
-        kept[tensor.data_ptr()] = tensor.numel() * (tokens in tensor.shape)
+        if tokens in tensor.shape:
+            kept[tensor.data_ptr()] = tensor
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         bounds = attention.boundaries(batch.to(DEVICE), varlen=True)
         network.blocks[-1](hidden, attention_mask=None, position_embeddings=rotation, **bounds)
-    assert sum(kept.values()) == 2 * hidden.numel() + sum(angles.numel() for angles in rotation)
+    for angles in rotation:
+        kept.pop(angles.data_ptr(), None)
+    assert [x.shape for x in kept.values()] == [hidden.shape[1:]] * 2
 
 
 @pytest.mark.parametrize(("kind", "compiles"), [("llama", True), ("deepseek_v3", False)])

@@ -73,6 +73,7 @@ def test_two_ranks_killed_during_a_save_resume_bit_for_bit(bench, tmp_path):
     assert_resumed(job.output, before)
 
 
+@pytest.mark.slow
 def test_four_ranks_resume_as_two_or_one_or_in_colossalai(bench, tmp_path, colossal_packages):
     first = bench.job("qwen3_moe", tmp_path / "4", parallel={"experts": 4, "shard": 2}, **OFTEN)
     fail(first, "kill", step=6, rank=3, ranks=4)
@@ -93,6 +94,7 @@ def test_four_ranks_resume_as_two_or_one_or_in_colossalai(bench, tmp_path, colos
         assert max((t - unbroken[name]).abs().max() for name, t in adapter(output).items()) < 1e-4
 
 
+@pytest.mark.slow
 def test_colossalai_with_zero_resumes_bit_for_bit(bench, tmp_path, colossal_packages):
     settings = DROPOUT | {"engine": "colossalai", "precision": "bf16"}
     settings["parallel"] = {"experts": 2, "zero": 1}

@@ -83,7 +83,7 @@ def start(folder: Path, more: str = "") -> Path:
     running = running_daemons(folder)
     if is_new := "munged" not in running:
         stop(folder)
-        # Socket paths are limited to about 100 bytes, so munge and the spools live outside the folder.
+        # Socket paths are limited to about 100 bytes, so munge and the spools live elsewhere.
         munge, running = Path(tempfile.mkdtemp(prefix="munge-")), {}
         _write_files(folder, munge, more)
     else:

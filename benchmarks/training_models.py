@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from weights_models import R1_WIDTHS
 
 from snaketune.data.samples import SampleWriter
 from snaketune.files import write_json
@@ -29,20 +30,12 @@ _LLAMA = {
 }
 # One rank of eight holds 32 experts. With routing kept local, each token uses 8 of those.
 _R1_RANK = {
+    **R1_WIDTHS,
     "model_type": "deepseek_v3",
     "vocab_size": 129_280,
-    "hidden_size": 7168,
     "intermediate_size": 18_432,
-    "moe_intermediate_size": 2048,
     "num_hidden_layers": 61,
     "first_k_dense_replace": 3,
-    "num_attention_heads": 128,
-    "num_key_value_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
     "n_routed_experts": 32,
     "n_shared_experts": 1,
     "num_experts_per_tok": 8,

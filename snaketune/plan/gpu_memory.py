@@ -34,7 +34,7 @@ def describe_memory(
         fit = memory.fit(gib * GIB, longest, longest)
         peak = memory.peak(fit, longest)
         activations = peak - memory.weights - memory.adapter
-        fits = _fits(memory, gib, longest)
+        fits = _fits(peak, gib)
         yield (
             f"  {name} ({gib:g} GiB): {'fits' if fits else 'DOES NOT FIT'}, "
             f"an estimated {peak / GIB:.1f} GiB of a usable {USABLE_SHARE * gib:.1f}"
@@ -53,8 +53,8 @@ def _memory(spec: Spec, shape: Anatomy, model: Model) -> Memory:
     return Memory(spec, shape, model.is_fp8, by_default if spec.compile is None else spec.compile)
 
 
-def _fits(memory: Memory, gib: float, longest: int) -> bool:
-    return memory.peak(memory.fit(gib * GIB, longest, longest), longest) <= USABLE_SHARE * gib * GIB
+def _fits(peak: int, gib: float) -> bool:
+    return peak <= USABLE_SHARE * gib * GIB
 
 
 def _smallest_that_fits(spec: Spec, shape: Anatomy, model: Model, gib: float, longest: int) -> str:
@@ -64,7 +64,8 @@ def _smallest_that_fits(spec: Spec, shape: Anatomy, model: Model, gib: float, lo
         key = "experts" if experts % gpus == 0 else "shard"
         layout = replace(Layout(1, 1, 1, 0), **{key: gpus})
         other = replace(spec, engine="torch", parallel=layout, fp8_compute=False, **defaults)  # type: ignore[arg-type]
-        if _fits(_memory(other, shape, model), gib, longest):
+        memory = _memory(other, shape, model)
+        if _fits(memory.peak(memory.fit(gib * GIB, longest, longest), longest), gib):
             return (
                 f"The torch engine's defaults fit {gpus} of them, with "
                 f"train.parallel: {{{key}: {gpus}}}."

@@ -1,14 +1,12 @@
 """The stories of blows.py. They mostly wait for Slurm, so several run at once."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster.blows import STORIES
+from cluster.installed import need_slurm
 from cluster.sites import site_in
-
-from snaketune.cluster import local_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("blows")]
 
@@ -39,9 +37,7 @@ class Unbroken:
 
 @pytest.fixture(scope="module")
 def running(request, tmp_path_factory):
-    if missing := local_cluster.missing_programs():
-        reason = f"Slurm is not installed ({', '.join(missing)}): see envs/install-slurm.sh"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    need_slurm()
     folder = tmp_path_factory.mktemp("blows")
     unbroken = Unbroken(folder)
 

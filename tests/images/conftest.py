@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -6,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from cluster.installed import need_slurm
 from images.installed import add_base_image, need, output_of, pyxis_plugin
 from workflow.work_folder import ROOT
 
@@ -66,9 +66,7 @@ def small_image(scratch, busybox_dockerfile):
 
 @pytest.fixture(scope="module")
 def slurm(scratch, tmp_path_factory):
-    if missing := local_cluster.missing_programs():
-        reason = f"Slurm is not installed ({', '.join(missing)}): see envs/install-slurm.sh"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    need_slurm()
     folder = tmp_path_factory.mktemp("cluster")
     with pytest.MonkeyPatch.context() as for_daemons:
         if plugin := pyxis_plugin():

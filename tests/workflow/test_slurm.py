@@ -1,11 +1,11 @@
 """`snakemake --profile slurm all`, from a copy of the checkout, on a real two-node Slurm."""
 
-import os
 import re
 import shutil
 import subprocess
 
 import pytest
+from cluster.installed import need_slurm
 from workflow.work_folder import ROOT, WorkFolder
 
 from snaketune.cluster import local_cluster
@@ -31,9 +31,7 @@ TWO_NODES = "cluster={nodes: 2, gpus_per_node: 2, device: cpu, ranks_per_node: %
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    if missing := local_cluster.missing_programs():
-        reason = f"Slurm is not installed ({', '.join(missing)}): see envs/install-slurm.sh"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    need_slurm()
     work = WorkFolder(tmp_path_factory.mktemp("checkout"), "run.yaml")
     for name in ("rules", "scripts", "snaketune", "envs", "config", "slurm"):
         shutil.copytree(ROOT / name, work.path / name)

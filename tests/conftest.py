@@ -5,6 +5,9 @@ import pytest
 
 # On a busy machine, threads that spin while they wait make torch many times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Triton reads this when it is imported.
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from snaketune.train.fusion import fused
+from snaketune.train.gating import foldable_updates, gate_and_update
 from snaketune.train.network import Decoder
 from snaketune.train.projections import project
 
@@ -70,7 +71,11 @@ class _Rewired:
 
 
 def _mlp(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    return type(module).forward(_Rewired(module, x), x)
+    if not (updates := foldable_updates(module, x)):
+        return type(module).forward(_Rewired(module, x), x)
+    gate, up = project(x, [module.gate_proj, module.up_proj], updated=False)
+    inner, update = gate_and_update(x, gate, up, updates)
+    return project(inner, [module.down_proj], updated=False)[0] + update
 
 
 def _attention_half(

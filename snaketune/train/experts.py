@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from snaketune.train.fp8 import Fp8Weight
+from snaketune.train.fp8 import Fp8Weight, Rounded, rounded_copies
 from snaketune.train.fusion import fused
+from snaketune.train.gating import foldable_updates, gate_and_update
 from snaketune.train.groups import Groups, Sorting
 from snaketune.train.lora import Update, updates_of_one_input
 
@@ -31,24 +32,25 @@ class StackedLinear(nn.Module):
         """Takes the place of `weight`."""
         self.update: Update | None = None
 
-    def frozen(self, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        return _FrozenProduct.apply(x, self, groups)
-
-    def multiply(self, x: torch.Tensor, groups: Groups, backward: bool) -> torch.Tensor:
-        if self.fp8:
-            return self.fp8.multiply_groups(x, groups, backward)
-        return groups(x, self.weight.mT if backward else self.weight)
+    def frozen(self, x: torch.Tensor, groups: Groups, rounded: Rounded | None = None) -> Any:
+        """`rounded` is `x` in fp8, if the caller has that already."""
+        return _FrozenProduct.apply(x, self, groups, rounded)
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layer: StackedLinear, groups: Groups) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, layer: Any, groups: Groups, rounded: Any) -> Any:
         ctx.layer, ctx.groups = layer, groups
-        return layer.multiply(x.detach(), groups, backward=False)
+        if layer.fp8:
+            return layer.fp8.multiply_groups(x.detach(), groups, rounded)
+        return groups(x.detach(), layer.weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.layer.multiply(gradient, ctx.groups, backward=True), None, None
+    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        layer, groups = ctx.layer, ctx.groups
+        if layer.fp8:
+            return layer.fp8.input_gradient_of_groups(slope, groups), None, None, None
+        return groups(slope, layer.weight.mT), None, None, None
 
 
 class Experts(nn.Module):
@@ -64,7 +66,7 @@ class Experts(nn.Module):
         group: dist.ProcessGroup | None,
     ) -> None:
         super().__init__()
-        self.count, self.activation, self.group = count, activation, group
+        self.count, self.act_fn, self.group = count, activation, group
         share = count // (group.size() if group else 1)
         first = share * (dist.get_rank(group) if group else 0)
         held = range(first, first + share)
@@ -88,12 +90,22 @@ class Experts(nn.Module):
         groups, inward = Groups(counts), (self.gate_proj, self.up_proj)
         updates = [layer.update for layer in inward]
         rows = sorting.spread(x, readers=2 + any(updates))
-        frozen = [layer.frozen(rows[index], groups) for index, layer in enumerate(inward)]
-        added = updates_of_one_input(updates, rows[-1], groups)
-        inner = _gated(*frozen, *added, weights, self.activation)
-        del frozen, added, rows
-        update = [self.down_proj.update(inner, groups)] if self.down_proj.update else []
-        return sorting.collect(self.down_proj.frozen(inner, groups), *update)
+        rounded = None
+        if self.gate_proj.fp8 and self.gate_proj.fp8.computes:
+            rounded = rounded_copies(sorting.places, x.detach())
+        gate, up = (layer.frozen(rows[n], groups, rounded) for n, layer in enumerate(inward))
+        del rounded
+        if folded := foldable_updates(self, rows[-1]):
+            inner, *added = gate_and_update(
+                rows[-1], gate, up, folded, groups, weights, groups.bounds
+            )
+        else:
+            into = updates_of_one_input(updates, rows[-1], groups)
+            inner = _gated(gate, up, *into, weights, self.act_fn)
+            del into
+            added = [self.down_proj.update(inner, groups)] if self.down_proj.update else []
+        del gate, up, rows
+        return sorting.collect(self.down_proj.frozen(inner, groups), *added)
 
     def _exchange(
         self,

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from snaketune.train.fusion import fused, fusion_is_on
-from snaketune.train.groups import Groups
+from snaketune.train.fusion import fused, fusion_is_on, is_hopper
+from snaketune.train.groups import Groups, copies
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = 448.0
 # The scaled matmul takes no other sizes.
 COMPUTE_ALIGNMENT = 16
+Rounded = tuple[torch.Tensor, torch.Tensor]
+"""Codes, and a column of scales."""
 
 
 @dataclass(frozen=True)
@@ -31,31 +33,37 @@ class Fp8Weight:
     def fields(self) -> tuple[torch.Tensor, torch.Tensor, int, int, bool]:
         return self.codes, self.scales, self.block_height, self.block_width, self.computes
 
-    def multiply_groups(self, x: torch.Tensor, groups: Groups, backward: bool) -> torch.Tensor:
+    def multiply_groups(
+        self, x: torch.Tensor, groups: Groups, rounded: Rounded | None
+    ) -> torch.Tensor:
         if not self.computes:
-            matrices = dequantise(self.codes, self.scales, self.block_height, self.block_width)
-            return groups(x, (matrices.mT if backward else matrices).to(x.dtype))
-        if not backward:
-            rows, scales = _quantised_rows(x)
-            return _scaled_groups(rows, scales, self.codes, self.scales[..., 0], groups)
-        experts = torch.repeat_interleave(groups.counts, output_size=len(x))
-        rows, scales = _quantised_gradient(x, experts, self.scales[..., 0])
+            return groups(x, self._dequantised().to(x.dtype))
+        rows, scales = rounded or _quantised_rows(x)
+        return _scaled_groups(rows, scales, self.codes, self.scales[..., 0], groups)
+
+    def input_gradient_of_groups(self, slope: torch.Tensor, groups: Groups) -> torch.Tensor:
+        if not self.computes:
+            return groups(slope, self._dequantised().mT.to(slope.dtype))
+        experts = torch.repeat_interleave(groups.counts, output_size=len(slope))
+        rows, scales = _quantised_gradient(slope, experts, self.scales[..., 0])
         ones = self.scales.new_ones(len(self.codes), self.codes.shape[2])
         return _scaled_groups(rows, scales, transposed(self.codes), ones, groups)
+
+    def _dequantised(self) -> torch.Tensor:
+        return dequantise(self.codes, self.scales, self.block_height, self.block_width)
 
 
 def dequantise(codes: torch.Tensor, scales: torch.Tensor, height: int, width: int) -> torch.Tensor:
     if codes.is_cuda and fusion_is_on():
-        from snaketune.train import fp8_kernels
+        from snaketune.train.kernels import fp8 as kernels
 
-        return fp8_kernels.dequantise(codes, scales, height, width)
+        return kernels.dequantise(codes, scales, height, width)
     rows, columns = codes.shape[-2:]
     spread = scales.repeat_interleave(height, dim=-2)[..., :rows, :]
     return (codes.float() * spread.repeat_interleave(width, dim=-1)[..., :columns]).bfloat16()
 
 
-def quantise(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes, and a column of scales."""
+def quantise(x: torch.Tensor) -> Rounded:
     exact = x.float()
     scales = (exact.abs().amax(dim=-1, keepdim=True) / _LARGEST).clamp(min=1e-30)
     return (exact / scales).clamp(-_LARGEST, _LARGEST).to(FP8), scales
@@ -75,7 +83,7 @@ def _scaled_groups(
     x: torch.Tensor, x_scales: Any, codes: torch.Tensor, scales: torch.Tensor, groups: Groups
 ) -> torch.Tensor:
     # The grouped kernel exists only for Hopper.
-    if x.is_cuda and len(x) and torch.cuda.get_device_capability(x.device)[0] == 9:
+    if len(x) and is_hopper(x.device):
         return torch._scaled_grouped_mm(
             *(x, codes.mT, x_scales[:, 0], scales, groups.ends),
             out_dtype=torch.bfloat16,
@@ -91,6 +99,13 @@ _quantised_rows = fused(quantise)
 
 
 @fused
+def rounded_copies(places: torch.Tensor, x: torch.Tensor) -> Rounded:
+    """Rounds each row once, however many experts get it."""
+    codes, scales = quantise(x)
+    return copies(places, codes.view(torch.uint8)).view(FP8), copies(places, scales)
+
+
+@fused
 def _quantised_gradient(
     gradient: torch.Tensor, experts: torch.Tensor, scales: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,9 +116,9 @@ def _quantised_gradient(
 def transposed(codes: torch.Tensor) -> torch.Tensor:
     """The scaled matmul wants both operands contiguous along the sum, and R1 fits only once."""
     if codes.is_cuda and fusion_is_on():
-        from snaketune.train import fp8_kernels
+        from snaketune.train.kernels import fp8 as kernels
 
-        return fp8_kernels.transposed(codes)
+        return kernels.transposed(codes)
     return codes.mT.clone(memory_format=torch.contiguous_format)
 
 

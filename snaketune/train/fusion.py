@@ -28,6 +28,16 @@ def fusion_is_on() -> bool:
     return _is_on
 
 
+def has_own_kernels(x: torch.Tensor) -> bool:
+    """Whether our attention and gating kernels, which are tuned for Hopper, can take this input."""
+    return _is_on and x.dtype == torch.bfloat16 and is_hopper(x.device) and x.numel() > 0
+
+
+def is_hopper(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return is_nvidia and torch.cuda.get_device_properties(device).major == 9
+
+
 def missing_for_fusion(device: torch.device) -> str | None:
     variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
     if not any(shutil.which(name) for name in (os.environ.get(variable, ""), *names)):

@@ -40,6 +40,10 @@ class Groups:
         return self.counts.cumsum(0, dtype=torch.int32)
 
     @cached_property
+    def bounds(self) -> torch.Tensor:
+        return pad(self.ends, (1, 0))
+
+    @cached_property
     def sizes(self) -> list[int]:
         """Waits for the GPU."""
         return self.counts.tolist()
@@ -55,8 +59,6 @@ def _has_kernel(x: torch.Tensor) -> bool:
 class Sorting:
     """Spreading and collecting are each other's gradient, so neither needs an atomic add."""
 
-    sources: torch.Tensor
-    """For each sorted row, the row that it copies."""
     places: torch.Tensor
     """For each original row, where its copies went."""
     order: torch.Tensor
@@ -67,7 +69,7 @@ class Sorting:
         order = experts.flatten().argsort(stable=True)
         places = torch.empty_like(order)
         places[order] = torch.arange(len(order), device=order.device)
-        return cls(order // experts.shape[1], places.view(experts.shape), order)
+        return cls(places.view(experts.shape), order)
 
     def spread(self, x: torch.Tensor, readers: int) -> tuple[torch.Tensor, ...]:
         """The sorted rows, once for each reader, whose gradients are then summed in one pass."""
@@ -82,7 +84,7 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sorting: Sorting, readers: int, x: torch.Tensor) -> Any:
         ctx.sorting = sorting
-        rows = _take(sorting.sources, x.detach())
+        rows = _copies(sorting.places, x.detach())
         return tuple(rows.detach() for _ in range(readers))
 
     @staticmethod
@@ -98,12 +100,15 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return None, *[_take(ctx.sorting.sources, gradient)] * ctx.count
+        return None, *[_copies(ctx.sorting.places, gradient)] * ctx.count
 
 
-@fused
-def _take(sources: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return x.index_select(0, sources)
+def copies(places: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Scattered rather than gathered, so that each row is read from memory only once."""
+    return x.new_empty(places.numel(), x.shape[1]).index_put_((places,), x[:, None])
+
+
+_copies = fused(copies)
 
 
 @fused

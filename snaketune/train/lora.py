@@ -34,9 +34,12 @@ def updates_of_one_input(
     present = [update for update in updates if update is not None]
     if len(present) < len(updates) or present[0].dropout:
         return [None if update is None else update(x, multiply) for update in updates]
-    joined = multiply(x, torch.cat([update.a for update in present], dim=-2).to(x.dtype))
-    narrow = joined.chunk(len(present), dim=-1)
+    narrow = narrow_together(present, x, multiply).chunk(len(present), dim=-1)
     return [update.widen(part, multiply) for update, part in zip(present, narrow, strict=True)]
+
+
+def narrow_together(updates: list[Update], x: torch.Tensor, multiply: Any) -> torch.Tensor:
+    return multiply(x, torch.cat([update.a for update in updates], dim=-2).to(x.dtype))
 
 
 def adapt_linear(layer: nn.Module, outputs: int, inputs: int, lora: Lora) -> None:

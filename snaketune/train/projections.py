@@ -8,18 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from snaketune.train.fp8 import Fp8Weight, dequantise, quantise, scaled_product, transposed
 
 _LowRank = tuple[torch.Tensor, torch.Tensor] | tuple[None, None]
 
 
-def project(x: torch.Tensor, layers: Sequence[nn.Linear]) -> list[torch.Tensor]:
+def project(x: torch.Tensor, layers: Sequence[Any], updated: bool = True) -> list[torch.Tensor]:
     weights = tuple(getattr(layer, "fp8", layer.weight) for layer in layers)
     if len({_kind(weight) for weight in weights}) > 1:
-        return [project(x, [layer])[0] for layer in layers]
-    updates: list[Any] = [getattr(layer, "update", None) for layer in layers]
+        return [project(x, [layer], updated)[0] for layer in layers]
+    updates: list[Any] = [getattr(layer, "update", None) if updated else None for layer in layers]
     # With dropout, each update has an input of its own.
     joint = [u if u is not None and not u.dropout else None for u in updates]
     narrowing = [u.a * u.scale for u in joint if u is not None]

@@ -8,6 +8,9 @@ from typing import Any, Self
 from snaketune.cluster.oversight import Oversight
 from snaketune.job import Job
 
+# Above this, the updates' sums would not fit the registers of the kernel in kernels/gating.py.
+LARGEST_FOLDED_RANK = 32
+
 
 @dataclass(frozen=True)
 class Lora:

@@ -80,6 +80,10 @@ class Bench:
         assert losses(output) == pytest.approx(expected.losses, rel=0.02)
 
 
+def error(found, wanted):
+    return ((found.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
 def rows(output):
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 

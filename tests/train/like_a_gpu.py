@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from snaketune.train import attention, torch_engine
+from snaketune.train import attention, gating, torch_engine
 
 
 def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **unused):
@@ -29,6 +29,13 @@ def as_on_a_gpu(set_attribute):
     set_attribute(torch_engine, "has_varlen_kernel", lambda *_: True)
     # The same graphs, without the minutes that a C++ compiler needs for them.
     set_attribute(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+
+
+def as_on_hopper(set_attribute):
+    """Our own kernels, in Triton's interpreter. PyTorch's must then not be reached."""
+    set_attribute(attention, "varlen_attn", None)
+    for module in (attention, gating):
+        set_attribute(module, "has_own_kernels", lambda x: x.numel() > 0)
 
 
 if __name__ == "__main__":

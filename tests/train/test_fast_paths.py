@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from torch.nn.functional import cross_entropy
 from train import recording, toys
-from train.bench import adapter, losses
-from train.like_a_gpu import as_on_a_gpu
+from train.bench import adapter, error, losses
+from train.like_a_gpu import as_on_a_gpu, as_on_hopper
 
 from snaketune.data.samples import Samples
 from snaketune.models.anatomy import Anatomy
@@ -38,10 +38,6 @@ def fresh_compiler():
     fusion.set_fusion(False)
 
 
-def error(found, wanted):
-    return ((found.float() - wanted.float()).norm() / wanted.float().norm()).item()
-
-
 def test_weights_kept_in_fp8_are_dequantised_to_the_casts_own_bits(tiny_deepseek):
     checkpoint = Checkpoint(tiny_deepseek)
     names = [name for name in checkpoint.names if checkpoint.block(name)]
@@ -50,20 +46,6 @@ def test_weights_kept_in_fp8_are_dequantised_to_the_casts_own_bits(tiny_deepseek
         codes, scales = (x.to(DEVICE) for x in checkpoint.read_fp8(name))
         found = dequantise(codes.view(FP8), scales, *checkpoint.block(name))
         assert torch.equal(found.cpu(), checkpoint.read(name))
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("block", [(128, 128), (1, 300), (200, 300), (32, 48), (128, 256)])
-def test_the_kernels_equal_plain_torch_for_every_code_and_block(block):
-    from snaketune.train import fp8_kernels
-
-    codes = torch.randint(0, 256, (3, 200, 300), dtype=torch.uint8, device=DEVICE)
-    codes = codes.masked_fill(codes % 128 == 127, 1).view(FP8)
-    scales = torch.rand(3, -(-200 // block[0]), -(-300 // block[1]), device=DEVICE)
-    fusion.set_fusion(False)
-    wanted = dequantise(codes, scales, *block)
-    assert torch.equal(fp8_kernels.dequantise(codes, scales, *block), wanted)
-    assert torch.equal(fp8_kernels.transposed(codes).float(), codes.float().mT)
 
 
 def test_training_on_the_download_equals_training_on_bf16_weights(bench, tmp_path):
@@ -145,11 +127,14 @@ def test_whole_pass_attention_matches_the_reference(bench, tmp_path, whole_pass_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "recomputes"), [("llama", False), ("deepseek_v3", True), ("starved", True)]
+    ("kind", "recomputes"),
+    [("llama", False), ("deepseek_v3", True), ("starved", True), ("wide", False), ("latent", True)],
 )
 def test_compiled_layers_match_the_reference_and_compile_only_once(
     bench, tmp_path, whole_pass_attention, monkeypatch, kind, recomputes
 ):
+    if kind in toys.FOR_OWN_KERNELS and not HAS_GPU:
+        as_on_hopper(monkeypatch.setattr)
     graphs, real_step = [], Loop.train_step
 
     def counted_step(loop, step):
@@ -169,10 +154,12 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3", *toys.FOR_OWN_KERNELS])
 def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
-    bench, tmp_path, whole_pass_attention, kind
+    bench, tmp_path, whole_pass_attention, monkeypatch, kind
 ):
+    if kind in toys.FOR_OWN_KERNELS and not HAS_GPU:
+        as_on_hopper(monkeypatch.setattr)
     precision = "bf16" if HAS_GPU else "fp32"
     job = bench.job(kind, tmp_path, precision=precision, activation_checkpointing=True)
     network = TorchEngine(Spec.from_job(job), DEVICE).network.train()

@@ -48,12 +48,21 @@ CONFIGS = {
     # Its positions come from the attention mask, so packed samples would see each other.
     "bloom": {"vocab_size": 101, "hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
+# Their heads are as wide as real ones.
+FOR_OWN_KERNELS = {
+    "wide": SHAPE
+    | {"model_type": "llama", "num_attention_heads": 2, "num_key_value_heads": 1}
+    | {"head_dim": 64},
+    "latent": CONFIGS["deepseek_v2"]
+    | {"model_type": "deepseek_v2", "num_attention_heads": 1, "num_key_value_heads": 1}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+}
 
 
 def write_model(folder, kind):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**{"model_type": kind} | CONFIGS[kind])
+        AutoConfig.for_model(**{"model_type": kind} | (CONFIGS | FOR_OWN_KERNELS)[kind])
     )
     model.save_pretrained(folder)
     return folder

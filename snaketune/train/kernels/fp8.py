@@ -1,4 +1,4 @@
-"""Triton kernels for fp8 weights. Each moves its bytes once; fp8.py holds the plain forms."""
+"""Dequantise and transpose fp8 weights, moving their bytes once."""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs

@@ -1,0 +1,80 @@
+"""The Triton kernels against plain torch: in bf16 on Hopper, and in fp32 in Triton's interpreter."""
+
+import pytest
+import torch
+from torch.nn.functional import silu
+from train.bench import error
+
+from snaketune.train import attention, fusion, gating
+from snaketune.train.fp8 import FP8, dequantise
+from snaketune.train.groups import Groups
+from snaketune.train.lora import Update
+from snaketune.train.spec import Lora
+
+pytest.importorskip("triton")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE, TOLERANCE = (torch.bfloat16, 0.01) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
+needs_hopper = pytest.mark.skipif(
+    DEVICE.type == "cuda" and not fusion.is_hopper(DEVICE), reason="this GPU is not a Hopper"
+)
+
+
+def leaves(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, device=DEVICE, dtype=DTYPE, requires_grad=True) for shape in shapes]
+
+
+def assert_same_both_ways(found, wanted, inputs):
+    slopes = [torch.randn_like(y) for y in found]
+    ours = torch.autograd.grad(found, inputs, slopes)
+    theirs = torch.autograd.grad(wanted, inputs, [slope.float() for slope in slopes])
+    errors = [error(*pair) for pair in zip([*found, *ours], [*wanted, *theirs], strict=True)]
+    assert all(each < TOLERANCE for each in errors), errors
+
+
+@needs_hopper
+@pytest.mark.parametrize("lengths", [(130, 1, 64, 2, 191), (128,), (3,)])
+@pytest.mark.parametrize(
+    ("key_heads", "key_width", "value_width"), [(1, 64, 64), (2, 128, 128), (4, 192, 128)]
+)
+def test_attention_equals_each_sample_alone(lengths, key_heads, key_width, value_width):
+    shapes = [(4, key_width), (key_heads, key_width), (key_heads, value_width)]
+    inputs = leaves(*((sum(lengths), *shape) for shape in shapes))
+    bounds = torch.tensor([0, *lengths], device=DEVICE).cumsum(0, dtype=torch.int32)
+    found, _ = attention._attend(*inputs, bounds, 0.1)
+    heads_first = [x.float().transpose(0, 1)[None] for x in inputs]
+    wanted = attention._one_by_one(*heads_first, lengths, 0.1, 0.0, None)[0]
+    assert_same_both_ways([found], [wanted], inputs)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("counts", "width", "rank"),
+    [([70], 2100, 3), ([17], 128, 16), ([0, 70, 0, 1100, 1, 0], 144, 8), ([64, 65], 40, 32)],
+)
+def test_folded_updates_equal_swiglu_with_separate_ones(counts, width, rank):
+    rows, is_routed = sum(counts), len(counts) > 1
+    x, gate, up, weights = leaves((rows, 24), (rows, width), (rows, width), (rows, 1))
+    groups, stack = Groups(torch.tensor(counts, device=DEVICE)), (len(counts),) * is_routed
+    shapes, lora = [(width, 24), (width, 24), (24, width)], Lora(rank, 2.0 * rank, 0, [])
+    updates = [Update(stack, *shape, lora).to(DEVICE) for shape in shapes]
+    factors = [torch.nn.init.normal_(p, std=0.1) for each in updates for p in each.parameters()]
+    routing = [groups, weights, groups.bounds] if is_routed else []
+    found = gating.gate_and_update(x, gate, up, updates, *routing)
+    inner = silu(gate + updates[0](x.float(), *routing[:1]))
+    inner = inner * (up + updates[1](x.float(), *routing[:1])) * (weights if is_routed else 1)
+    wanted = [inner, updates[2](inner, *routing[:1])]
+    assert_same_both_ways(found, wanted, [x, gate, up, *factors, *routing[1:2]])
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="the interpreter does not round to bf16")
+@pytest.mark.parametrize("block", [(128, 128), (1, 300), (200, 300), (32, 48), (128, 256)])
+def test_dequantising_and_transposing_are_exact_for_every_code_and_block(block):
+    from snaketune.train.kernels import fp8 as kernels
+
+    codes = torch.randint(0, 256, (3, 200, 300), dtype=torch.uint8, device=DEVICE)
+    codes = codes.masked_fill(codes % 128 == 127, 1).view(FP8)
+    scales = torch.rand(3, -(-200 // block[0]), -(-300 // block[1]), device=DEVICE)
+    wanted = dequantise(codes.cpu(), scales.cpu(), *block)
+    assert torch.equal(kernels.dequantise(codes, scales, *block).cpu(), wanted)
+    assert torch.equal(kernels.transposed(codes).float(), codes.float().mT)

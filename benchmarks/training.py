@@ -22,7 +22,7 @@ from judging import finish, judge
 
 SETUPS = {
     "dense": ["eager", "liger", "compiled", "bf16", "fp8"],
-    "layers": ["plain", "bf16", "fp8"],
+    "layers": ["eager", "compiled", "bf16", "fp8"],
     "rank": ["bf16"],
 }
 Results = dict[str, dict[str, Any]]

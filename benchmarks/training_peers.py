@@ -25,6 +25,8 @@ def peer_step(case: Case, setup: str, device: torch.device) -> Callable[[], int]
         base: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if case.recomputes:
         base.gradient_checkpointing_enable({"use_reentrant": False})
+    # For a type that it knows, PEFT moves the shared experts' targets to the routed ones.
+    base.config.model_type = "unknown"
     model = get_peft_model(base, _lora(case), autocast_adapter_dtype=False).train()
     if setup == "compiled":
         for block in base.model.layers:

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor.utils import clear_caches
 from torch.profiler import ProfilerActivity, profile
 from training_models import Case, RandomCheckpoint, write_samples
 
 from snaketune.config.loading import load_config
 from snaketune.job import Job
-from snaketune.models.anatomy import Anatomy
 from snaketune.plan.train_steps import options_for, settings_for
 from snaketune.train.loop import Loop
-from snaketune.train.memory import GIB, Memory
+from snaketune.train.memory import GIB
 from snaketune.train.spec import Spec
 from snaketune.train.torch_engine import TorchEngine
 
@@ -30,6 +30,7 @@ _SAMPLES = 480
 class Contender:
     def __init__(self, case: Case, setup: str, folder: Path, device: torch.device) -> None:
         self.case, self.setup, self.folder, self.device = case, setup, folder, device
+        torch._inductor.config.autotune_local_cache = False
         self.is_ours = setup in ("bf16", "fp8")
         write_samples(folder / "varied", _SAMPLES, 4096)
         # Few enough tokens for an adapter on random weights to learn most of what follows each.
@@ -48,6 +49,9 @@ class Contender:
         return figures
 
     def measure(self, steps: int, profile_file: Path | None) -> Figures:
+        # Kernels that were tuned while the others used the GPU may be twice as slow.
+        torch._dynamo.reset()
+        clear_caches()
         figures: Figures = {}
         if self.is_ours:
             loop, numbers = self._loop(self.case), itertools.count(1)
@@ -56,9 +60,8 @@ class Contender:
                 figures["row"] = loop.train_step(next(numbers))
                 return figures["row"]["tokens"]
 
-            fit = loop.engine.fit  # type: ignore[attr-defined]
-            memory = Memory(loop.spec, Anatomy(self.case.config), self.case.has_experts, True)
-            figures |= vars(fit) | {"predicted_gib": memory.peak(fit) / GIB}
+            engine: Any = loop.engine
+            figures |= vars(engine.fit) | {"predicted_gib": engine.memory.peak(engine.fit) / GIB}
         else:
             step = self._peer(self.case)
         figures["first_step_seconds"], _ = self._timed(step)

@@ -14,6 +14,7 @@ from snaketune.train.spec import Layout, Spec
 # In GiB, as CUDA reports them.
 CARDS = {"h100": 79.2, "h200": 139.8}
 _MOST_GPUS = 512
+_WHOLE = Layout(shard=1, experts=1, pipeline=1, zero=0)
 
 
 def describe_memory(
@@ -21,7 +22,9 @@ def describe_memory(
 ) -> Iterator[str]:
     paths = dict.fromkeys(("model", "train", "validation"), Path())
     spec = Spec.from_job(Job(paths, step.settings, step.options, Path(), Path()))
-    divided = {name: size for name, size in vars(spec.parallel).items() if size > (name != "zero")}
+    divided = {
+        key: size for key, size in vars(spec.parallel).items() if size != getattr(_WHOLE, key)
+    }
     yield (
         f"{step.name}: {spec.nodes} × {spec.ranks_per_node} ranks, {spec.engine} engine, "
         f"{spec.precision}{''.join(f', {name} {size}' for name, size in divided.items())}"
@@ -30,7 +33,7 @@ def describe_memory(
         yield "  No estimate of memory: the model is of no family that snaketune knows."
         return
     for name, gib in cards.items():
-        memory = _memory(spec, shape, model)
+        memory = _memory(spec, shape, model, gib)
         fit = memory.fit(gib * GIB, longest, longest)
         peak = memory.peak(fit, longest)
         activations = peak - memory.weights - memory.adapter
@@ -48,9 +51,10 @@ def describe_memory(
             yield f"    {_smallest_that_fits(spec, shape, model, gib, longest)}"
 
 
-def _memory(spec: Spec, shape: Anatomy, model: Model) -> Memory:
+def _memory(spec: Spec, shape: Anatomy, model: Model, gib: float) -> Memory:
     by_default = spec.engine == "torch" and spec.precision == "bf16"
-    return Memory(spec, shape, model.is_fp8, by_default if spec.compile is None else spec.compile)
+    is_compiled = by_default if spec.compile is None else spec.compile
+    return Memory(spec, shape, model.is_fp8, is_compiled, is_hopper=gib in CARDS.values())
 
 
 def _fits(peak: int, gib: float) -> bool:
@@ -62,9 +66,9 @@ def _smallest_that_fits(spec: Spec, shape: Anatomy, model: Model, gib: float, lo
     experts = max((m.copies for layer in shape.layers for m in layer.routed), default=1)
     for gpus in (2**power for power in range(_MOST_GPUS.bit_length())):
         key = "experts" if experts % gpus == 0 else "shard"
-        layout = replace(Layout(1, 1, 1, 0), **{key: gpus})
+        layout = replace(_WHOLE, **{key: gpus})
         other = replace(spec, engine="torch", parallel=layout, fp8_compute=False, **defaults)  # type: ignore[arg-type]
-        memory = _memory(other, shape, model)
+        memory = _memory(other, shape, model, gib)
         if _fits(memory.peak(memory.fit(gib * GIB, longest, longest), longest), gib):
             return (
                 f"The torch engine's defaults fit {gpus} of them, with "

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from snaketune.train.fp8 import Fp8Weight, Rounded, rounded_copies
+from snaketune.train.fp8 import Fp8Weight, Rounded, rounded_rows
 from snaketune.train.fusion import fused
 from snaketune.train.gating import foldable_updates, gate_and_update
 from snaketune.train.groups import Groups, Sorting
@@ -92,7 +92,7 @@ class Experts(nn.Module):
         rows = sorting.spread(x, readers=2 + any(updates))
         rounded = None
         if self.gate_proj.fp8 and self.gate_proj.fp8.computes:
-            rounded = rounded_copies(sorting.places, x.detach())
+            rounded = rounded_rows(x.detach(), places=sorting.places)
         gate, up = (layer.frozen(rows[n], groups, rounded) for n, layer in enumerate(inward))
         del rounded
         if folded := foldable_updates(self, rows[-1]):

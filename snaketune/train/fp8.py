@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from snaketune.train.fusion import fused, fusion_is_on, is_hopper
+from snaketune.train.fusion import fusion_is_on, has_own_kernels, is_hopper
 from snaketune.train.groups import Groups, copies
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = 448.0
+_WIDEST_ROW = 2**15
 # The scaled matmul takes no other sizes.
 COMPUTE_ALIGNMENT = 16
 Rounded = tuple[torch.Tensor, torch.Tensor]
@@ -38,14 +39,14 @@ class Fp8Weight:
     ) -> torch.Tensor:
         if not self.computes:
             return groups(x, self._dequantised().to(x.dtype))
-        rows, scales = rounded or _quantised_rows(x)
+        rows, scales = rounded or rounded_rows(x)
         return _scaled_groups(rows, scales, self.codes, self.scales[..., 0], groups)
 
     def input_gradient_of_groups(self, slope: torch.Tensor, groups: Groups) -> torch.Tensor:
         if not self.computes:
             return groups(slope, self._dequantised().mT.to(slope.dtype))
         experts = torch.repeat_interleave(groups.counts, output_size=len(slope))
-        rows, scales = _quantised_gradient(slope, experts, self.scales[..., 0])
+        rows, scales = rounded_rows(slope, self.scales[..., 0], experts)
         ones = self.scales.new_ones(len(self.codes), self.codes.shape[2])
         return _scaled_groups(rows, scales, transposed(self.codes), ones, groups)
 
@@ -95,21 +96,47 @@ def _scaled_groups(
     )
 
 
-_quantised_rows = fused(quantise)
+def rounded_rows(
+    x: torch.Tensor,
+    factors: torch.Tensor | None = None,
+    choices: torch.Tensor | None = None,
+    places: torch.Tensor | None = None,
+) -> Rounded:
+    """An operand for fp8 compute.
+
+    Each row is first multiplied by `factors`, or by the row of them that `choices` names. With
+    `places`, it is rounded once and copied to each of its places.
+    """
+    fits_registers = x.shape[1] <= _WIDEST_ROW
+    run = _rounded_by_kernel if has_own_kernels(x) and fits_registers else _rounded_by_torch
+    return run(x, factors, choices, places)
 
 
-@fused
-def rounded_copies(places: torch.Tensor, x: torch.Tensor) -> Rounded:
-    """Rounds each row once, however many experts get it."""
+def _rounded_by_torch(x: torch.Tensor, factors: Any, choices: Any, places: Any) -> Rounded:
+    if factors is not None:
+        x = x * (factors if choices is None else factors[choices])
     codes, scales = quantise(x)
+    if places is None:
+        return codes, scales
     return copies(places, codes.view(torch.uint8)).view(FP8), copies(places, scales)
 
 
-@fused
-def _quantised_gradient(
-    gradient: torch.Tensor, experts: torch.Tensor, scales: torch.Tensor
+@torch.library.custom_op("snaketune::rounded_rows", mutates_args=())
+def _rounded_by_kernel(
+    x: torch.Tensor,
+    factors: torch.Tensor | None,
+    choices: torch.Tensor | None,
+    places: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return quantise(gradient * scales[experts])
+    from snaketune.train.kernels import fp8 as kernels
+
+    return kernels.quantise(x.contiguous(), factors, choices, places)
+
+
+@_rounded_by_kernel.register_fake
+def _(x: Any, factors: Any, choices: Any, places: Any) -> Any:
+    rows = x.shape[0] if places is None else places.numel()
+    return x.new_empty(rows, x.shape[1], dtype=FP8), x.new_empty(rows, 1, dtype=torch.float32)
 
 
 @torch.library.custom_op("snaketune::transposed", mutates_args=())

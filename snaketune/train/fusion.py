@@ -29,7 +29,7 @@ def fusion_is_on() -> bool:
 
 
 def has_own_kernels(x: torch.Tensor) -> bool:
-    """Whether our attention and gating kernels, which are tuned for Hopper, can take this input."""
+    """Whether those of our kernels that are tuned for Hopper can take this input."""
     return _is_on and x.dtype == torch.bfloat16 and is_hopper(x.device) and x.numel() > 0
 
 

@@ -4,21 +4,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.activations import SiLUActivation
+from transformers.activations import ACT2FN
 
 from snaketune.train.fusion import has_own_kernels
 from snaketune.train.lora import Update, narrow_together
-from snaketune.train.spec import LARGEST_FOLDED_RANK
+
+_SILU = type(ACT2FN["silu"])
 
 
 def foldable_updates(mlp: Any, x: torch.Tensor) -> list[Update]:
     """Those of the gate, up and down projections, or none if the kernel cannot take them."""
     layers = (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
     updates: list[Any] = [getattr(layer, "update", None) for layer in layers]
-    is_swiglu = isinstance(mlp.act_fn, (nn.SiLU, SiLUActivation))
+    is_swiglu = isinstance(mlp.act_fn, _SILU)
     if any(update is None for update in updates) or not (is_swiglu and has_own_kernels(x)):
         return []
-    return [] if updates[0].dropout or updates[0].b.shape[-1] > LARGEST_FOLDED_RANK else updates
+    return updates if updates[0].can_fold else []
 
 
 def gate_and_update(

@@ -18,6 +18,7 @@ class Update(nn.Module):
         self.a = nn.Parameter(torch.empty(*stack, lora.rank, inputs, dtype=torch.float32))
         self.b = nn.Parameter(torch.empty(*stack, outputs, lora.rank, dtype=torch.float32))
         self.scale, self.dropout = lora.alpha / lora.rank, lora.dropout
+        self.can_fold = lora.can_fold
 
     def forward(self, x: torch.Tensor, multiply: Any = linear) -> torch.Tensor:
         x = dropout(x, self.dropout, self.training)

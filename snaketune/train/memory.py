@@ -31,11 +31,14 @@ class Fit:
 class Memory:
     """In bytes, for the rank that needs most, with tokens routed evenly."""
 
-    def __init__(self, spec: Spec, model: Anatomy, is_fp8: bool, is_compiled: bool) -> None:
+    def __init__(
+        self, spec: Spec, model: Anatomy, is_fp8: bool, is_compiled: bool, is_hopper: bool = False
+    ) -> None:
         self._spec, self._model, layout = spec, model, spec.parallel
         self._value_bytes = 4 if spec.precision == "fp32" else 2
         self._keeps_fp8 = spec.fp8_compute or (is_fp8 and spec.keeps_fp8)
         self._is_compiled = is_compiled
+        self._has_own_kernels = is_compiled and is_hopper and spec.precision == "bf16"
         self._layers = model.layers[-math.ceil(len(model.layers) / layout.pipeline) :]
         matrices = [matrix for layer in self._layers for matrix in layer.matrices]
         self.adapter = _ADAPTER_BYTES * sum(
@@ -115,13 +118,24 @@ class Memory:
         """The values that a token leaves for the backward pass, in the attention and in the MLP."""
         model, hidden = self._model, self._model.hidden
         heads = model.heads + model.key_heads
-        attention = 2 * hidden + (2 + model.norms_heads) * heads * model.key_width
+        # PyTorch's kernel needs the values and the output as wide as the keys.
+        value_width = model.value_width if self._has_own_kernels else model.key_width
+        attention = 2 * hidden + heads * ((1 + model.norms_heads) * model.key_width + value_width)
         attention += self._dropped(layer.attention)
-        mlp = 2 * hidden + sum(3 * m.outputs for m in layer.dense[:1]) + self._dropped(layer.dense)
+        mlp = 2 * hidden + self._inner(layer.dense, unfolded=3) + self._dropped(layer.dense)
         factor = 1 if self._is_compiled else _UNCOMPILED_FACTOR
-        routed = sum(m.used * (hidden + 5 * m.outputs) for m in layer.routed[:1])
+        routed = sum(m.used * hidden for m in layer.routed[:1]) + self._inner(
+            layer.routed, unfolded=5
+        )
         routed += self._dropped(layer.routed)
         return int(factor * attention), int(factor * mlp) + routed
+
+    def _inner(self, mlp: list[Matrix], unfolded: int) -> int:
+        """With the updates folded into SwiGLU, only the gate and up products are kept."""
+        lora = self._spec.lora
+        is_adapted = all(matrix.adapter_values(lora.targets, lora.rank) for matrix in mlp)
+        count = 2 if self._has_own_kernels and lora.can_fold and is_adapted else unfolded
+        return sum(count * matrix.used * matrix.outputs for matrix in mlp[:1])
 
     def _dropped(self, matrices: list[Matrix]) -> int:
         """With dropout, each update keeps its own copy of its input, and a mask."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from snaketune.train.fp8 import Fp8Weight, dequantise, quantise, scaled_product, transposed
+from snaketune.train.fp8 import Fp8Weight, dequantise, rounded_rows, scaled_product, transposed
 
 _LowRank = tuple[torch.Tensor, torch.Tensor] | tuple[None, None]
 
@@ -53,7 +53,7 @@ class _Projections(torch.autograd.Function):
         narrow: Any = None if a is None else x @ a.t()
         ctx.weights = weights
         ctx.save_for_backward(None if a is None else x, a, narrow, *bs)
-        rounded = quantise(x) if _kind(weights[0]) == "computes" else None
+        rounded = rounded_rows(x) if _kind(weights[0]) == "computes" else None
         outputs = []
         for weight, b, part in zip(weights, bs, _parts(narrow, bs), strict=True):
             update: Any = (None, None) if b is None else (part, b.t())
@@ -92,7 +92,7 @@ def _input_gradient(slopes: list[torch.Tensor], weights: Any, update: _LowRank) 
     terms = []
     for slope, weight in zip(slopes, weights, strict=True):
         # The weight's scales now lie along the sum, so they move into the other operand.
-        codes, scales = quantise(slope * weight.scales.t())
+        codes, scales = rounded_rows(slope, weight.scales.t())
         ones = scales.new_ones(weight.codes.shape[1], 1)
         terms.append(_fp8_sum(codes, scales, transposed(weight.codes), ones, *update))
         update = (None, None)

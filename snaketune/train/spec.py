@@ -8,9 +8,6 @@ from typing import Any, Self
 from snaketune.cluster.oversight import Oversight
 from snaketune.job import Job
 
-# Above this, the updates' sums would not fit the registers of the kernel in kernels/gating.py.
-LARGEST_FOLDED_RANK = 32
-
 
 @dataclass(frozen=True)
 class Lora:
@@ -18,6 +15,11 @@ class Lora:
     alpha: float
     dropout: float
     targets: list[str]
+
+    @property
+    def can_fold(self) -> bool:
+        """Into the SwiGLU kernel, whose registers would not hold a higher rank's sums."""
+        return self.rank <= 32 and not self.dropout
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from snaketune.train.engine import Engine, new_optimiser, size_of, world
 from snaketune.train.experts import Experts
 from snaketune.train.fitting import fit_to_device, wants_fusion
 from snaketune.train.fp8_loading import load_fp8
-from snaketune.train.fusion import set_fusion
+from snaketune.train.fusion import is_hopper, set_fusion
 from snaketune.train.memory import Memory
 from snaketune.train.network import Decoder, recompute_blocks
 from snaketune.train.packing import Pass
@@ -75,23 +75,23 @@ class TorchEngine(Engine):
         return torch.stack([self.network(batch) for batch in passes]).double().sum()
 
     def _choose_paths(self, spec: Spec, checkpoint: Checkpoint) -> None:
-        network, device, is_compiled = self.network, self.device, False
-        if isinstance(network, Decoder):
+        network, device, shape = self.network, self.device, self.model_shape
+        decoder = network if isinstance(network, Decoder) else None
+        if decoder:
             dtype = DTYPES[spec.precision]
-            network.uses_varlen = has_varlen_kernel(network.model.config, device, dtype)
-            is_compiled = wants_fusion(spec, device, network.uses_varlen)
+            decoder.uses_varlen = has_varlen_kernel(decoder.model.config, device, dtype)
+        is_compiled = decoder is not None and wants_fusion(spec, device, decoder.uses_varlen)
         set_fusion(is_compiled)
-        shape = self.model_shape
-        memory = Memory(spec, shape, checkpoint.is_fp8, is_compiled) if shape else None
-        self.fit = fit = fit_to_device(spec, device, memory, len(network.blocks))
+        self.memory = shape and Memory(
+            spec, shape, checkpoint.is_fp8, is_compiled, is_hopper(device)
+        )
+        self.fit = fit = fit_to_device(spec, device, self.memory, len(network.blocks))
         self.tokens_per_pass = fit.tokens_per_pass if network.can_pack else 0
         # Offloading wraps whole blocks: a compiled half would send its weights to the host too.
-        if spec.offload_activations or not isinstance(network, Decoder):
-            if isinstance(network, Decoder):
-                run_in_halves(network, 0)
-            recompute_blocks(network, fit.recomputed_layers, spec.offload_activations)
-        else:
-            run_in_halves(network, fit.recomputed_layers)
+        by_halves = fit.recomputed_layers if decoder and not spec.offload_activations else 0
+        if decoder:
+            run_in_halves(decoder, by_halves)
+        recompute_blocks(network, fit.recomputed_layers - by_halves, spec.offload_activations)
 
     def _mesh(self, *sizes: int) -> DeviceMesh:
         """All ranks as (outer, inner) or (outer, middle, inner), given all sizes but the first."""

@@ -9,7 +9,7 @@ from snaketune.train.launch import launch_training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# test_fast_paths.py covers compiling, which would take most of the time here.
+# Compiling would take most of the time here.
 GPU = {"cluster": {"device": "gpu"}, "compile": False}
 OFFLOAD = {"offload_parameters": True, "offload_activations": True}
 LAYOUTS = {
@@ -53,3 +53,16 @@ def test_nccl_ranks_match_the_reference(bench, tmp_path, request, engine):
     bench.launch(jobs, 4, packages)
     for job, (kind, precision, _) in zip(jobs, LAYOUTS[engine], strict=True):
         check(bench, kind, precision, job.output)
+
+
+@pytest.mark.slow
+def test_compiled_ranks_with_fp8_experts_match_the_reference(bench, tmp_path):
+    """The one-node R1 layout. The starved model leaves two of the ranks without a row."""
+    settings = {"parallel": {"experts": 4}, "activation_checkpointing": True, "compile": True}
+    jobs = {
+        kind: bench.job(kind, tmp_path / kind, precision="bf16", **GPU | settings)
+        for kind in ("deepseek_v3", "starved")
+    }
+    bench.launch(list(jobs.values()), 4)
+    for kind, job in jobs.items():
+        bench.assert_matches_in_bf16(kind, job.output)

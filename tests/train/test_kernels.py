@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import silu
 from train.bench import error
 
-from snaketune.train import attention, fusion, gating
+from snaketune.train import attention, fp8, fusion, gating
 from snaketune.train.fp8 import FP8, dequantise
 from snaketune.train.groups import Groups
 from snaketune.train.lora import Update
@@ -78,3 +78,23 @@ def test_dequantising_and_transposing_are_exact_for_every_code_and_block(block):
     wanted = dequantise(codes.cpu(), scales.cpu(), *block)
     assert torch.equal(kernels.dequantise(codes, scales, *block).cpu(), wanted)
     assert torch.equal(kernels.transposed(codes).float(), codes.float().mT)
+
+
+@needs_hopper
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="the interpreter misrounds to fp8")
+@pytest.mark.parametrize("width", [48, 7168, 2**15])
+@pytest.mark.parametrize("form", ["plain", "scaled", "by expert", "copied"])
+def test_rounding_rows_equals_plain_torch(width, form):
+    x = leaves((37, width))[0].detach()
+    x[5] = 0
+    factors, choices = torch.rand(4, width, device=DEVICE), torch.randint(4, (37,), device=DEVICE)
+    options = {
+        "plain": (None, None, None),
+        "scaled": (factors[:1], None, None),
+        "by expert": (factors, choices, None),
+        "copied": (None, None, torch.randperm(111, device=DEVICE).view(37, 3)),
+    }[form]
+    found, wanted = (run(x, *options) for run in (fp8._rounded_by_kernel, fp8._rounded_by_torch))
+    torch.testing.assert_close(found[1], wanted[1])
+    # The kernel multiplies by the scale's inverse, which tips some ties.
+    assert error(found[0], wanted[0]) < TOLERANCE

@@ -28,7 +28,7 @@ class _Tiling(NamedTuple):
 
 
 # By whether keys have a rest. Chosen by timing on an H200.
-_FORWARD = {False: _Tiling(64, 64, 4, 3), True: _Tiling(128, 32, 4, 3)}
+_FORWARD = {False: _Tiling(64, 64, 4, 3), True: _Tiling(64, 64, 4, 2)}
 _QUERIES = {False: _Tiling(64, 64, 4, 2), True: _Tiling(64, 32, 4, 3)}
 _KEYS = {False: _Tiling(64, 32, 4, 3), True: _Tiling(64, 32, 4, 3)}
 
@@ -67,6 +67,9 @@ class _Launch:
         self._tokens, self._samples = len(q), len(bounds) - 1
         self._shared = (bounds, self._samples, len(q), scale, scale * math.log2(math.e))
         self._heads = (q.shape[1], v.shape[1])
+        # A pass starts with its longest samples, so taking heads in bands starts the longest
+        # programs first. Without grouped queries, that would push the keys out of the cache.
+        self._band = v.shape[1] if q.shape[1] > v.shape[1] else 1
 
     def __call__(
         self,
@@ -78,7 +81,8 @@ class _Launch:
         *whole: torch.Tensor,
     ) -> None:
         tiling = tilings[self._rest > 0]
-        kernel[slot_count(self._tokens, self._samples, tiling.own), heads](
+        slots = slot_count(self._tokens, self._samples, tiling.own)
+        kernel[self._band, slots, heads // self._band](
             *self._tiles(own, tiling.own),
             *self._tiles(other, tiling.other),
             *whole,
@@ -119,10 +123,10 @@ def _forward(
     own: tl.constexpr,
     other: tl.constexpr,
 ):
-    _, start, first, end = find_tile(bounds, samples, tl.program_id(0), own)
+    _, start, first, end = find_tile(bounds, samples, tl.program_id(1), own)
     if first >= end:
         return
-    head, rows = tl.program_id(1), first + tl.arange(0, own)
+    head, rows = _head(), first + tl.arange(0, own)
     key_head = head // (heads // key_heads)
     q = qs.load([first, head * (main + rest)])
     if rest:
@@ -169,10 +173,10 @@ def _of_queries(
     other: tl.constexpr,
 ):
     """Also writes `means`: for each query, its shares' gradients weighted by those shares."""
-    _, start, first, end = find_tile(bounds, samples, tl.program_id(0), own)
+    _, start, first, end = find_tile(bounds, samples, tl.program_id(1), own)
     if first >= end:
         return
-    head, rows = tl.program_id(1), first + tl.arange(0, own)
+    head, rows = _head(), first + tl.arange(0, own)
     key_head = head // (heads // key_heads)
     places = _places(output + head * main, heads * main, rows, main)
     mixed = tl.load(places, rows[:, None] < end, 0)
@@ -228,10 +232,10 @@ def _of_keys(
     own: tl.constexpr,
     other: tl.constexpr,
 ):
-    _, _, first, end = find_tile(bounds, samples, tl.program_id(0), own)
+    _, _, first, end = find_tile(bounds, samples, tl.program_id(1), own)
     if first >= end:
         return
-    key_head, rows = tl.program_id(1), first + tl.arange(0, own)
+    key_head, rows = _head(), first + tl.arange(0, own)
     k, v = ks.load([first, key_head * (main + rest)]), vs.load([first, key_head * main])
     of_k, of_v = tl.zeros([own, main], tl.float32), tl.zeros([own, main], tl.float32)
     if rest:
@@ -251,8 +255,7 @@ def _of_keys(
             scores = tl.dot(k_rest, q_rest.T, scores)
         of_shares = tl.dot(v, slope.T)
         shares = tl.exp2(scores * scale_log2 - normaliser[None, :])
-        if at < first + own:
-            shares = tl.where(rows[:, None] <= queries, shares, 0)
+        shares = tl.where(rows[:, None] <= queries, shares, 0)
         of_v = tl.dot(shares.to(q.dtype), slope, of_v)
         of_scores = (shares * (of_shares - mean[None, :])).to(q.dtype)
         of_k = tl.dot(of_scores, q, of_k)
@@ -263,6 +266,11 @@ def _of_keys(
     _store(of_ks, key_heads * (main + rest), rows, end, of_k * scale)
     if rest:
         _store(of_ks + main, key_heads * (main + rest), rows, end, of_rest * scale)
+
+
+@triton.jit
+def _head():
+    return tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Dequantise and transpose fp8 weights, moving their bytes once."""
+"""Round to fp8, dequantise and transpose, moving each byte once."""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs
@@ -26,6 +26,47 @@ def transposed(codes: torch.Tensor) -> torch.Tensor:
     grid = (triton.cdiv(columns, _TILE), triton.cdiv(rows, _TILE), math.prod(stack))
     _transpose[grid](codes.view(torch.int8), result.view(torch.int8), rows, columns, _TILE)
     return result
+
+
+def quantise(
+    x: torch.Tensor,
+    factors: torch.Tensor | None,
+    choices: torch.Tensor | None,
+    places: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, columns = x.shape
+    copies, padded = 1 if places is None else places.shape[1], triton.next_power_of_2(columns)
+    codes = x.new_empty(rows * copies, columns, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(rows * copies, 1, dtype=torch.float32)
+    arguments = (x, factors, choices, places, codes, scales, columns, padded, copies)
+    _quantise[(rows,)](*arguments, num_warps=min(16, max(4, padded // 2048)))
+    return codes, scales
+
+
+@triton.jit
+def _quantise(
+    x,
+    factors,
+    choices,
+    places,
+    codes,
+    scales,
+    columns: tl.constexpr,
+    padded: tl.constexpr,
+    copies: tl.constexpr,
+):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, padded)
+    values = tl.load(x + row * columns + column, column < columns, 0).to(tl.float32)
+    if choices is not None:
+        factors += tl.load(choices + row) * columns
+    if factors is not None:
+        values *= tl.load(factors + column, column < columns, 0)
+    scale = tl.maximum(tl.max(tl.abs(values)) / 448, 1e-30)
+    rounded = (values * (1 / scale)).to(tl.float8e4nv)
+    for copy in tl.static_range(copies):
+        place = row if places is None else tl.load(places + row * copies + copy)
+        tl.store(codes + place * columns + column, rounded, column < columns)
+        tl.store(scales + place, scale)
 
 
 @triton.jit

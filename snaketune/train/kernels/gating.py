@@ -26,7 +26,7 @@ class _Tiling(NamedTuple):
 
 
 # Chosen by timing on an H200.
-_FORWARD = _Tiling(64, 64, 2048, 4, 3)
+_FORWARD = _Tiling(64, 64, 1024, 4, 3)
 _BACKWARD = _Tiling(64, 64, 1024, 4, 3)
 
 
@@ -61,10 +61,10 @@ def backward(
     rows, (runs, _, width, rank) = len(gate), factors.shape
     strips, slots = triton.cdiv(width, _BACKWARD.breadth), slot_count(rows, runs, _BACKWARD.reach)
     of_gate, of_up, owners = torch.empty_like(gate), torch.empty_like(up), bounds.new_empty(slots)
-    of_narrow, of_factors, of_weights = (
-        gate.new_empty(shape, dtype=torch.float32)
-        for shape in ((strips, rows, 2 * rank), (slots, 3 * width * rank), (strips, rows, 1))
-    )
+    # In fp32, these partial sums would add a fifth to the kernel's traffic.
+    of_narrow = narrow.new_empty(strips, *narrow.shape)
+    of_factors = gate.new_empty(slots, factors[0].numel(), dtype=torch.float32)
+    of_weights = gate.new_empty(strips, rows, 1, dtype=torch.float32)
     _backward[strips, slots](
         *(of_inner, of_narrowed, gate, up, narrow, factors, weights, bounds),
         *(of_gate, of_up, of_narrow, of_factors, of_weights, owners, runs, rows),
@@ -72,7 +72,7 @@ def backward(
     )
     is_owner = owners == torch.arange(runs, device=owners.device)[:, None]
     of_factors = (is_owner.float() @ of_factors).view_as(factors)
-    gradients = [of_gate, of_up, of_narrow.sum(0).to(narrow.dtype), of_factors.to(factors.dtype)]
+    gradients = [of_gate, of_up, of_narrow.sum(0), of_factors.to(factors.dtype)]
     return gradients if weights is None else [*gradients, of_weights.sum(0).to(weights.dtype)]
 
 
@@ -200,7 +200,9 @@ def _backward(
 
 @triton.jit
 def _sigmoid(x):
-    return tl.fdiv(1.0, 1 + tl.exp(-x))
+    # The GPU has an instruction for this root, and none for a division.
+    denominator = 1 + tl.exp2(x * -1.4426950408889634)
+    return tl.rsqrt(denominator * denominator)
 
 
 @triton.jit

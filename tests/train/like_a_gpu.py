@@ -32,8 +32,7 @@ def as_on_a_gpu(set_attribute):
 
 
 def as_on_hopper(set_attribute):
-    """Our own kernels, in Triton's interpreter. PyTorch's must then not be reached."""
-    set_attribute(attention, "varlen_attn", None)
+    """Our own kernels, in Triton's interpreter."""
     for module in (attention, gating):
         set_attribute(module, "has_own_kernels", lambda x: x.numel() > 0)
 
@@ -42,4 +41,5 @@ if __name__ == "__main__":
     import recording
 
     as_on_a_gpu(setattr)
+    as_on_hopper(setattr)
     recording.main()

@@ -135,6 +135,7 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
 ):
     if kind in toys.FOR_OWN_KERNELS and not HAS_GPU:
         as_on_hopper(monkeypatch.setattr)
+        monkeypatch.setattr(attention, "varlen_attn", None)
     graphs, real_step = [], Loop.train_step
 
     def counted_step(loop, step):

@@ -24,8 +24,8 @@ from judging import finish, judge
 from weights_models import write_adapter, write_model
 
 from snaketune import files
+from snaketune.processes import available_cores
 from snaketune.weights.checkpoint import Checkpoint
-from snaketune.weights.standalone import available_cores
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 PARTS = ["core", "memory", "commands", "peft"]

@@ -1,4 +1,4 @@
-# In: the bf16 model and the prepared samples. Out: a PEFT adapter and the training curve.
+# In: the model and the prepared samples. Out: a PEFT adapter and the training curve.
 
 
 rule train:

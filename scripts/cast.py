@@ -7,8 +7,8 @@ import argparse
 from pathlib import Path
 
 from snaketune import command
+from snaketune.processes import available_cores
 from snaketune.weights import cast
-from snaketune.weights.standalone import available_cores
 
 
 def by_hand() -> None:

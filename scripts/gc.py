@@ -8,11 +8,10 @@ import argparse
 from datetime import timedelta
 from pathlib import Path
 
-from tqdm import tqdm
-
 from snaketune import command
 from snaketune.config.store_flags import add_store_flags, store_from_flags
 from snaketune.plan.queue import used_by_jobs
+from snaketune.progress import in_units
 from snaketune.store import garbage
 from snaketune.store.claims import claims_lock
 from snaketune.store.garbage import ON_REQUEST, Item
@@ -96,10 +95,6 @@ def describe(item: Item) -> str:
 
 def size(items: list[Item]) -> str:
     return in_units(sum(garbage.freed_bytes(item.path for item in items)))
-
-
-def in_units(count: int) -> str:
-    return f"{tqdm.format_sizeof(count)}B"
 
 
 if __name__ == "__main__":

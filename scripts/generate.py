@@ -5,7 +5,6 @@ The same command again goes on where a killed one stopped.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from snaketune import command
@@ -13,6 +12,7 @@ from snaketune.errors import UserError
 from snaketune.evaluate.generation import gather, generate
 from snaketune.files import hash_json, read_json
 from snaketune.job import Job
+from snaketune.processes import available_cores
 
 
 def by_hand() -> None:
@@ -30,7 +30,7 @@ def by_hand() -> None:
     # Saved replies count only for the same model, problems and settings.
     digests = [describe_local(path, args.output / "state").digest for path in inputs.values()]
     state = args.output / "state" / hash_json([settings, digests])
-    job = Job(inputs, settings, options, args.output, state, os.cpu_count() or 1)
+    job = Job(inputs, settings, options, args.output, state, available_cores())
     generate(job)
     gather(job)
 

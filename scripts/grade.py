@@ -9,7 +9,6 @@ grades for scripts/compare.py.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from snaketune import command
@@ -24,6 +23,7 @@ from snaketune.evaluate.records import (
     write_records,
 )
 from snaketune.job import Job
+from snaketune.processes import available_cores
 
 
 def by_hand() -> None:
@@ -32,7 +32,7 @@ def by_hand() -> None:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--problems", type=Path)
     parser.add_argument("--seconds", type=float, default=10, help="CPU time for one reply")
-    parser.add_argument("--cores", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument("--cores", type=int, default=min(8, available_cores()))
     args = parser.parse_args()
     if not (0 < args.seconds < 1e6 and args.cores > 0):
         parser.error("--seconds and --cores must be above 0")

@@ -5,7 +5,6 @@ A build takes its wheel folder from PIP_FIND_LINKS, and its CA bundle from PIP_C
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from snaketune import ROOT, command
@@ -13,6 +12,7 @@ from snaketune.files import write_text
 from snaketune.images.builders import BUILDERS
 from snaketune.images.making import IMAGE_FILE, build_image, import_image, push_image
 from snaketune.job import Job
+from snaketune.processes import available_cores
 
 
 def by_hand() -> None:
@@ -37,7 +37,7 @@ def by_hand() -> None:
         image = ImageConfig(source=args.source, args=values, push=args.push)
     except ValidationError as error:
         parser.error(error.errors()[0]["msg"].removeprefix("Value error, "))
-    output, cores = args.output.absolute(), os.cpu_count() or 1
+    output, cores = args.output.absolute(), available_cores()
     if image.kind in ("host", "file"):
         parser.error(f"--source: there is nothing to make from {args.source}")
     elif image.kind == "registry":

@@ -7,8 +7,6 @@ import argparse
 import shutil
 from collections.abc import Iterator
 
-from tqdm import tqdm
-
 from snaketune import ROOT, command
 from snaketune.config.runs import Runs
 from snaketune.config.work_folder import add_config_flags, runs_from_flags
@@ -18,6 +16,7 @@ from snaketune.plan.gpu_memory import CARDS, describe_memory
 from snaketune.plan.pipeline import Pipeline
 from snaketune.plan.status import statuses
 from snaketune.plan.sweep import build_runs
+from snaketune.progress import in_units
 
 
 def main() -> None:
@@ -43,12 +42,13 @@ def steps_and_disk(pipeline: Pipeline) -> Iterator[str]:
         size = bytes_to_write(plan, step, owner.model) if writes and owner.model else None
         needed += size or 0
         verdict = "will run" if writes else "cached" if row.state == "cached" else "not needed"
-        yield f"{row.step:<{width}}  {verdict:<10}  {'' if size is None else _size(size)}".rstrip()
+        estimate = "" if size is None else in_units(size)
+        yield f"{row.step:<{width}}  {verdict:<10}  {estimate}".rstrip()
     disk = next(folder for folder in (plan.store, *plan.store.parents) if folder.exists())
     free = shutil.disk_usage(disk).free
     yield (
-        f"\nThe store needs an estimated {_size(needed)} more, and {disk} has {_size(free)} free: "
-        f"{'it fits' if needed <= free else 'it DOES NOT FIT'}."
+        f"\nThe store needs an estimated {in_units(needed)} more, and {disk} has "
+        f"{in_units(free)} free: {'it fits' if needed <= free else 'it DOES NOT FIT'}."
     )
     yield "Steps without a figure and quotas are not counted. Files in the Hub cache are."
 
@@ -64,10 +64,6 @@ def memory(runs: Runs, pipeline: Pipeline, gpu_gib: float | None) -> Iterator[st
             named = {name: gib for name, gib in CARDS.items() if name in kind}
             cards = {"GPU": gpu_gib} if gpu_gib else named or CARDS
             yield from describe_memory(step, run.model, cards, config.train.max_length)
-
-
-def _size(size: int) -> str:
-    return tqdm.format_sizeof(size, "B")
 
 
 if __name__ == "__main__":

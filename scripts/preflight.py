@@ -5,7 +5,6 @@ takes the `cluster` section. The figures go to DIR/preflight.json.
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -38,6 +37,7 @@ def show_figures() -> None:
 
 def by_hand() -> None:
     from snaketune.config.loading import load_config_file
+    from snaketune.plan.by_hand import training_cores
     from snaketune.plan.preflight_steps import options_for
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -45,8 +45,7 @@ def by_hand() -> None:
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
     config, output = load_config_file(args.config), args.output.absolute()
-    cores = config.cluster.stages.train.cpus or config.cluster.cpus or os.cpu_count() or 1
-    check(Job({}, {}, options_for(config), output, output / "state", cores))
+    check(Job({}, {}, options_for(config), output, output / "state", training_cores(config)))
 
 
 if __name__ == "__main__":

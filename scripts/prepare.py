@@ -7,9 +7,7 @@ evaluation set, and the lines hold each `prompt` and its gold `answer`.
 
 import argparse
 import json
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from snaketune import command
 from snaketune.data.chat import ChatFormat
@@ -83,16 +81,9 @@ def tokenizer_folder(model: str) -> Path:
         return Path(model)
     if Path(model).exists() or model.startswith(("/", ".", "~")):
         raise UserError(f"--model: {model} is no folder. Name the model's folder or its Hub id.")
-    from huggingface_hub import hf_hub_download
+    from snaketune.sources.hub import cache_tokenizer
 
-    from snaketune.sources import hub, model_files
-
-    repo, listing = hub.resolve(hub.Repo(model, "model", "main"))
-    for name in model_files.tokenizer_files(listing):
-        if not (repo.snapshot / name).exists():
-            fetch = partial(hf_hub_download, repo.id, name, revision=repo.revision)
-            hub.with_retries(repo, name, fetch)
-    return repo.snapshot
+    return cache_tokenizer(model)
 
 
 def show(chat: ChatFormat, source: Source, max_length: int | None) -> None:
@@ -104,23 +95,32 @@ def show(chat: ChatFormat, source: Source, max_length: int | None) -> None:
 
 
 def work(job: Job) -> None:
-    """One of three steps: a set's overlap with the samples, its problems, or the samples."""
-
-    def named_sources(listed: list[dict[str, Any]], prefix: str = "") -> dict[str, Source]:
-        return {each["name"]: Source(job.inputs[prefix + each["name"]], each) for each in listed}
-
-    sets = named_sources(job.settings.get("sets", []), "sets/")
+    """The stage's three kinds of step differ in their inputs."""
     if "tokenizer" not in job.inputs:
-        report_overlap(named_sources(job.settings["sources"]), sets, job.output)
-        return
-    tokenizer = Tokenizer(job.inputs["tokenizer"], job.settings["trust_remote_code"])
-    chat = ChatFormat(tokenizer, job.settings)
-    if "problems" in job.inputs:
-        from snaketune.evaluate.problems import build_problems
-
-        build_problems(chat, job.inputs["problems"], job.settings, job.cores).write(job.output)
+        report_overlap(sources(job, "sources"), sources(job, "sets", "sets/"), job.output)
+    elif "problems" in job.inputs:
+        write_problems(job)
     else:
-        prepare(chat, job.inputs, job.settings, job.output, ProblemIndex(sets) if sets else None)
+        sets = sources(job, "sets", "sets/")
+        excluded = ProblemIndex(sets) if sets else None
+        prepare(chat_format(job), job.inputs, job.settings, job.output, excluded)
+
+
+def write_problems(job: Job) -> None:
+    from snaketune.evaluate.problems import build_problems
+
+    problem_set = build_problems(chat_format(job), job.inputs["problems"], job.settings, job.cores)
+    problem_set.write(job.output)
+
+
+def sources(job: Job, setting: str, prefix: str = "") -> dict[str, Source]:
+    listed = job.settings.get(setting, [])
+    return {each["name"]: Source(job.inputs[prefix + each["name"]], each) for each in listed}
+
+
+def chat_format(job: Job) -> ChatFormat:
+    tokenizer = Tokenizer(job.inputs["tokenizer"], job.settings["trust_remote_code"])
+    return ChatFormat(tokenizer, job.settings)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from tqdm import tqdm
-
 from snaketune import command
 from snaketune.config.store_flags import add_store_flags, store_from_flags
+from snaketune.processes import available_cores
+from snaketune.progress import in_units
 from snaketune.store import integrity
 from snaketune.store.integrity import Damage
 from snaketune.store.product import Product, products_in
-from snaketune.weights.standalone import available_cores
 
 IN_USE = "A job is using it, so it stays. Stop that job, and verify again."
 
@@ -30,7 +29,7 @@ def main() -> None:
         if product.manifest_path.exists() and not product.sealed_as():
             print(f"{product.manifest_path} is unreadable, so that product counts as unfinished.")
     damages, products, size = integrity.find_damage(store, max(1, args.cores))
-    checked = f"{products} products, {tqdm.format_sizeof(size)}B"
+    checked = f"{products} products, {in_units(size)}"
     if not damages:
         print(f"Checked {checked}: all are whole.")
         return

@@ -3,10 +3,13 @@
 import os
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from snaketune.errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+# Not cuDNN's, which builds a new plan for every length.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def pick_device(wanted: str, index: int = 0) -> torch.device:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import xxhash
@@ -76,3 +76,9 @@ def replace_link(link: Path, target: Path | str) -> None:
     partial = link.with_name(f".{link.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
     partial.symlink_to(target)
     partial.replace(link)
+
+
+def is_inside(name: str) -> bool:
+    """Whether a listed file stays in its folder. By name, since the Hub cache's links lead out."""
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts

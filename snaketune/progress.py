@@ -10,6 +10,10 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 30
 
 
+def in_units(byte_count: int) -> str:
+    return tqdm.format_sizeof(byte_count, "B")
+
+
 class Progress:
     def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit = label, total, unit
@@ -32,7 +36,7 @@ class Progress:
 
     def _line(self, seconds: float, note: str) -> str:
         if self._unit == "B":
-            amount = f"{tqdm.format_sizeof(self._done)}B of {tqdm.format_sizeof(self._total)}B"
+            amount = f"{in_units(self._done)} of {in_units(self._total)}"
         else:
             amount = f"{self._unit} {self._done} of {self._total}"
         left = seconds * (self._total - self._done) / max(1, self._done - self._done_at_start)

@@ -17,7 +17,7 @@ LAYERS = [
     "command",
     "config store",
     "job progress devices",
-    "files",
+    "files processes data_files",
     "errors __init__",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}

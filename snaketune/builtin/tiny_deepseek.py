@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from snaketune import files
 from snaketune.weights import floats
-from snaketune.weights.checkpoint import INDEX
+from snaketune.weights.formats import INDEX
 from snaketune.weights.tensor_file import FP8, Spec, header_bytes
 
 BLOCK = 128

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from snaketune.cluster.failures import explain, forget_failures
-from snaketune.cluster.processes import free_ports
 from snaketune.cluster.slurm import ask
 from snaketune.errors import UserError
 from snaketune.images.container import Container
+from snaketune.processes import free_ports
 
 _LOOPBACK = "127.0.0.1"
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from snaketune.cluster.processes import free_ports
 from snaketune.errors import UserError
 from snaketune.files import read_json, replace_link, write_json
+from snaketune.processes import free_ports
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "sinfo")
 NODES = ("node1", "node2")

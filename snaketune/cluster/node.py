@@ -15,8 +15,8 @@ from torch.distributed.elastic.multiprocessing import api as processes
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from snaketune.cluster.failures import Failure, node_name
-from snaketune.cluster.processes import die_with_parent
 from snaketune.cluster.stopping import DISMISSAL, STOP_SIGNALS, Stopping, on_stop_signals
+from snaketune.processes import die_with_parent
 
 
 def main() -> None:

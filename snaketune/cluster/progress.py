@@ -1,19 +1,14 @@
 """Whether an allocation got anywhere: it did if it left saved work that was not there before."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from snaketune.files import PARTIAL_SUFFIX
 from snaketune.store.product import Product
 
 
-def checkpoints(state: Path) -> set[str]:
-    return {path.name for path in state.glob("checkpoints/step-*")}
-
-
 def saved_work(product: Product, kind: str) -> set[str]:
     if kind == "train":
-        return checkpoints(product.state)
+        return set(map(str, product.checkpoints.steps()))
     found = set()
     # Other parts of the step may be renaming files meanwhile.
     for path in (*product.state.rglob("*"), *product.output.rglob("*")):

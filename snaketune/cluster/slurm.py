@@ -75,7 +75,7 @@ def living(selection: str) -> list[Status]:
 def accounted(job: str) -> Status | None:
     """How a forgotten job ended, where the site keeps accounts."""
     try:
-        words = ask("sacct", "-nPX", f"--jobs={job}", "--format=State").split()
+        words = _ask_accounting(job).split()
     except NoAnswer:
         return None
     return Status(job, words[0]) if words and words[0] in _ENDINGS else None
@@ -84,10 +84,14 @@ def accounted(job: str) -> Status | None:
 def keeps_accounts(job: str) -> bool:
     """Whether accounting answers a question about the job."""
     try:
-        ask("sacct", "-nPX", f"--jobs={job}", "--format=State")
+        _ask_accounting(job)
     except NoAnswer:
         return False
     return True
+
+
+def _ask_accounting(job: str) -> str:
+    return ask("sacct", "-nPX", f"--jobs={job}", "--format=State")
 
 
 def _queue(selection: str) -> list[Status]:

@@ -21,10 +21,19 @@ def common_and_own(sections: list[dict[str, Any]]) -> tuple[dict[str, Any], list
     return common, own
 
 
-def flat(section: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+def flat(section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each value with its dotted key."""
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from flat(value, f"{above}{key}.")
-        else:
-            yield f"{above}{key}", value
+    return ((".".join(path), value) for path, value in leaves(section).items())
+
+
+def leaves(section: Any, into_lists: bool = False) -> dict[tuple[str, ...], Any]:
+    """Each value by its path. A list is one value, unless it holds sections and `into_lists`."""
+    if into_lists and isinstance(section, list) and any(isinstance(x, dict) for x in section):
+        section = dict(enumerate(section))
+    if not isinstance(section, dict):
+        return {(): section}
+    return {
+        (str(key), *path): value
+        for key, inner in section.items()
+        for path, value in leaves(inner, into_lists).items()
+    }

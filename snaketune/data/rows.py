@@ -10,15 +10,12 @@ from snaketune.data.json_rows import read_json_rows
 from snaketune.data.row import Row
 from snaketune.data.table_rows import read_table_rows
 from snaketune.data.text import first_character, open_bytes
+from snaketune.data_files import JSON_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, holds_rows, suffix
 from snaketune.errors import UserError
 from snaketune.store.local import visible_files
 
 log = logging.getLogger(__name__)
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV UTF-8, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV UTF-8",
@@ -60,20 +57,15 @@ def data_files(path: Path) -> list[Path]:
         raise UserError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    names = [Path(name) for name in visible_files(path)]
-    files = [name for name in names if _suffix(name) in _SUFFIXES and name.name not in _NOT_DATA]
+    files = list(map(Path, filter(holds_rows, visible_files(path))))
     if {"train", "test"} <= {word for name in files for word in re.findall("[a-z]+", str(name))}:
         log.warning("%s holds both train and test files, and all of them are read as one set", path)
     if not files:
-        raise UserError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)} or those + .gz.")
+        raise UserError(f"{path} holds no file that ends in {', '.join(SUFFIXES)} or those + .gz.")
     return [path / name for name in sorted(files)]
-
-
-def _suffix(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
 def _is_json(file: Path, start: bytes) -> bool:
     # A table's title can start with a bracket, but hardly with a brace.
-    openers = "{" if _suffix(file) in _TABLE_SUFFIXES else "{["
-    return _suffix(file) in _JSON_SUFFIXES or first_character(start) in tuple(openers)
+    openers = "{" if suffix(file.name) in TABLE_SUFFIXES else "{["
+    return suffix(file.name) in JSON_SUFFIXES or first_character(start) in tuple(openers)

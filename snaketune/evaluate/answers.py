@@ -4,6 +4,8 @@ import re
 import unicodedata
 from decimal import Decimal
 
+from snaketune.data.messages import THINK_CLOSE, THINK_OPEN
+
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_ARGUMENT = re.compile(r"[^\s$]+")
@@ -13,7 +15,6 @@ _JOINER = re.compile(r",|and|or")
 # In Markdown, `####` also starts a heading. So it must end the text, or stand before a bare number.
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]{0,200}+(?=\s*\Z)|-?\$?[\d,./]+(?= *\n))")
 _ANSWER_LINE = re.compile(r"[* ]*(?:A|(?i:(?:final )?answer))[* ]*:[* ]*(\S.*)")
-_THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 _GROUPED_DIGITS = re.compile(
     r"(?<![\d.^_}])(?<!frac)(?<!frac )[1-9]\d{0,2}"
@@ -28,8 +29,8 @@ _SCALE_WORD = re.compile(r"hundred|thousand|illion|dozen|squared|cubed|alpha|bet
 
 def after_thinking(reply: str, prompt_opens_thinking: bool = False) -> str | None:
     """What a reply says once it has finished thinking, or None if it never does."""
-    _, closed, said = reply.rpartition(_THINK_CLOSE)
-    return None if _THINK_OPEN in said or (prompt_opens_thinking and not closed) else said
+    _, closed, said = reply.rpartition(THINK_CLOSE)
+    return None if THINK_OPEN in said or (prompt_opens_thinking and not closed) else said
 
 
 def marked_answer(text: str) -> str | None:

@@ -7,15 +7,14 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from snaketune.devices import ATTENTION_KERNELS
 from snaketune.evaluate.graphs import Graphs
 
-# Not cuDNN's, which compiles anew for every length.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _TOKENS_WORTH_A_PASS = 512
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.data.cells import text_of
+from snaketune.data.messages import THINK_OPEN
 from snaketune.data.row import BadRow, Number
 from snaketune.data.source import Source
 from snaketune.evaluate.answers import gold_answer
@@ -47,7 +48,7 @@ def _case(value: Any) -> tuple[str, str, bool, bool]:
         gold,
         text_of(cells["response"], "response"),
         str(cells.get("cut_off")).lower() in ("true", "1"),
-        isinstance(prompt, str) and prompt.rstrip().endswith("<think>"),
+        isinstance(prompt, str) and prompt.rstrip().endswith(THINK_OPEN),
     )
 
 

@@ -1,8 +1,6 @@
 """Generate with transformers: one process, with its own copy of the model, for each GPU."""
 
 import multiprocessing
-import os
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -19,6 +17,7 @@ from snaketune.evaluate.journal import Journal
 from snaketune.evaluate.records import ProblemSet, Reply, Request
 from snaketune.job import Job
 from snaketune.models.loading import load_model
+from snaketune.processes import die_with_parent
 from snaketune.progress import Progress
 
 # More than any stop text takes.
@@ -47,14 +46,8 @@ def generate_locally(job: Job, problem_set: ProblemSet, groups: list[list[Reques
 
 
 def _start_worker() -> None:
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os._exit(1)
-
     log_to_stderr()
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    die_with_parent()
 
 
 def _generate_on_device(

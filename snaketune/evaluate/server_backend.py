@@ -5,13 +5,13 @@ import queue
 import threading
 from contextlib import AbstractContextManager, nullcontext
 
-from snaketune.cluster.processes import free_ports
 from snaketune.errors import UserError
 from snaketune.evaluate.client import Client
 from snaketune.evaluate.journal import Journal
 from snaketune.evaluate.records import ProblemSet, Reply, Request
 from snaketune.evaluate.server import server_command, serving
 from snaketune.job import Job
+from snaketune.processes import free_ports
 from snaketune.progress import Progress
 
 

@@ -1,6 +1,5 @@
 """The training job for a user who runs scripts/train.py without the workflow and its store."""
 
-import os
 from pathlib import Path
 
 from snaketune.config.schema import Config
@@ -9,6 +8,7 @@ from snaketune.files import read_json, write_json
 from snaketune.job import Job
 from snaketune.plan.layout import check_layout
 from snaketune.plan.train_steps import options_for, settings_for, start_folder
+from snaketune.processes import available_cores
 from snaketune.store.local import describe_local
 
 
@@ -33,5 +33,8 @@ def train_job(config: Config, model: Path, samples: Path, output: Path) -> Job:
         raise UserError(f"{output} already holds an adapter. Name a new --output.")
     write_json(state / "stamp.json", stamp)
     paths = {name: path.absolute() for name, path in inputs.items()}
-    cores = config.cluster.stages.train.cpus or config.cluster.cpus or os.cpu_count() or 1
-    return Job(paths, settings, options_for(config), output, state, cores)
+    return Job(paths, settings, options_for(config), output, state, training_cores(config))
+
+
+def training_cores(config: Config) -> int:
+    return config.cluster.stages.train.cpus or config.cluster.cpus or available_cores()

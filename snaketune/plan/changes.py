@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.differences import leaves
 from snaketune.store.claims import RESULTS, linked_products, read_claims
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
 from snaketune.store.step import Local, Step
 
-Flat = dict[tuple[str, ...], Any]
 _KEYED_BY_THE_WHOLE_CONFIG = ("report", "card", "sweep")
 
 
@@ -50,7 +50,7 @@ class Changes:
         return list(dict.fromkeys(own)), list(dict.fromkeys(followed))
 
     def _other_settings(self, step: Step, earlier: dict[str, Any]) -> Iterator[str]:
-        old, new = _flat(earlier["settings"]), _flat(step.settings)
+        old, new = (leaves(each, into_lists=True) for each in (earlier["settings"], step.settings))
         for path in new | old:
             if old.get(path) == new.get(path):
                 continue
@@ -62,7 +62,7 @@ class Changes:
 
     def _config_key(self, setting: tuple[str, ...], value: Any) -> str:
         """The key that the user typed, for a step's own name of it."""
-        configs = (_flat(folder.config) for folder in self._plan.folders)
+        configs = (leaves(folder.config, into_lists=True) for folder in self._plan.folders)
         keys = [
             key
             for config in configs
@@ -86,17 +86,6 @@ def _earlier_products(plan: Plan) -> set[str]:
 
 def _first_few(items: list[str]) -> list[str]:
     return items if len(items) <= 4 else [*items[:3], f"{len(items) - 3} more"]
-
-
-def _flat(section: Mapping[str, Any] | list[Any], above: tuple[str, ...] = ()) -> Flat:
-    flat: Flat = {}
-    for key, value in section.items() if isinstance(section, Mapping) else enumerate(section):
-        holds_sections = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-        if isinstance(value, dict) or holds_sections:
-            flat |= _flat(value, (*above, str(key)))
-        else:
-            flat[*above, str(key)] = value
-    return flat
 
 
 def _shown(value: Any) -> str:

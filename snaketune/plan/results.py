@@ -9,6 +9,7 @@ import yaml
 
 from snaketune.errors import UserError
 from snaketune.files import replace_link, write_text
+from snaketune.store.claims import RESULTS
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
 from snaketune.store.redo import with_redo_advice
@@ -23,7 +24,7 @@ _OWN_LINK = re.compile(r"adapter(-step-\d+)?|merged|export|(metrics|sweep)\.json
 class Results:
     def __init__(self, plan: Plan, survey: Survey, shown: Folder) -> None:
         self._store, self._survey, self._shown = plan.store, survey, shown
-        self.folder = Path("results") / shown.config["name"]
+        self.folder = RESULTS / shown.config["name"]
 
     def check_replaceable(self) -> None:
         for path in (self.folder / name for name in self._shown.links):

@@ -90,7 +90,7 @@ def _describe_queued(job: slurm.Status) -> str:
 def _describe_cut(step: Step, product: Product, attempt: dict[str, Any]) -> str:
     job = f"job {attempt['slurm_job']} " if attempt["slurm_job"] else ""
     said = [f"{_part(step, attempt)}{job}{attempt['outcome']}", *_progress(product, attempt)[:1]]
-    if newest := product.newest_checkpoint():
+    if newest := product.checkpoints.newest():
         said.append(f"resumes after step {newest}")
     return ", ".join(said)
 

@@ -10,6 +10,7 @@ from snaketune.config.runs import Runs
 from snaketune.errors import UserError
 from snaketune.plan.graph import Graph
 from snaketune.plan.pipeline import Pipeline, build_pipeline
+from snaketune.store.claims import RESULTS
 from snaketune.store.plan import Plan
 from snaketune.store.step import Input, Step
 
@@ -41,7 +42,7 @@ def build_runs(runs: Runs, envs: Path) -> Pipeline:
 
 def _refuse_starting_from_itself(runs: Runs) -> None:
     names = (runs.name, *(config.name for config in runs.configs.values()))
-    own = {Path("results", name).resolve() for name in names}
+    own = {(RESULTS / name).resolve() for name in names}
     for start in filter(None, (config.lora.start_from for config in runs.configs.values())):
         if Path(start).expanduser().parent.resolve() in own:
             raise UserError(

@@ -13,12 +13,17 @@ from snaketune.images.recipe import read_pins
 from snaketune.models.families import FAMILIES
 from snaketune.plan.graph import Graph
 from snaketune.plan.sources import Model
+from snaketune.store.claims import RESULTS
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Made, Step
+from snaketune.weights.formats import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+)
 
 TRAIN_VERSION = 1
 ENVIRONMENT_VERSION = 1
-_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+_ADAPTER_FILES = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 _NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
 
 
@@ -86,7 +91,7 @@ def resolve_lora(config: Config) -> LoraConfig:
     lora = config.lora
     if not lora.start_from:
         return lora.model_copy(update={"alpha": lora.settings()["alpha"]})
-    file = start_folder(config) / _ADAPTER_FILES[0]
+    file = start_folder(config) / ADAPTER_CONFIG
     theirs = read_json(file)
     if not isinstance(theirs, dict) or theirs.get("peft_type") != "LORA":
         raise UserError(f"lora.start_from: {file} does not describe a LoRA adapter.")
@@ -114,7 +119,7 @@ def resolve_lora(config: Config) -> LoraConfig:
 
 def start_folder(config: Config) -> Path:
     typed = Path(config.lora.start_from or "").expanduser()
-    if typed.parent.resolve() == (Path("results") / config.name).resolve():
+    if typed.parent.resolve() == (RESULTS / config.name).resolve():
         raise UserError(
             f"lora.start_from: {typed} is this run's own result, so each run would train once "
             "more. Give the new run another `name`."

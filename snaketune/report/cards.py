@@ -7,17 +7,16 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from snaketune.config.differences import flat
+from snaketune.config.training import TrainConfig
 from snaketune.report import findings
 from snaketune.report.templating import setting
 
-_TRAINING_KEYS = (
-    *("engine", "lr", "final_lr_fraction", "warmup_steps", "betas", "weight_decay"),
-    *("max_grad_norm", "epochs", "max_steps", "max_length", "samples_per_step", "fp8_compute"),
-)
-_LOADING = {
-    "adapter": 'from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained("FOLDER_OR_HUB_ID")',  # noqa: E501
-    "merged": 'from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained("FOLDER_OR_HUB_ID")',  # noqa: E501
+_TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in TrainConfig().options()]
+_LOADERS = {
+    "adapter": ("peft", "AutoPeftModelForCausalLM"),
+    "merged": ("transformers", "AutoModelForCausalLM"),
 }
+_LOADING = 'from {0} import {1}\n\nmodel = {1}.from_pretrained("FOLDER_OR_HUB_ID")'
 
 
 def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> str:
@@ -31,7 +30,7 @@ def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> st
         f"---\n{_front_matter(kind, config, metrics).to_yaml()}\n---",
         f"# {_text(config['name'])}",
         f"{what} It was made with snaketune. The base model's and the data's licences apply.",
-        f"```python\n{_LOADING[kind]}\n```",
+        f"```python\n{_LOADING.format(*_LOADERS[kind])}\n```",
         "## Scores",
         _scores(config, metrics),
         *(f"**Warning.** {_text(warning)}" for warning in findings.warnings(metrics)),
@@ -84,7 +83,7 @@ def _front_matter(kind: str, config: dict[str, Any], metrics: dict[str, Any]) ->
         base_model=base,
         base_model_relation=base and relation,
         datasets=list(dict.fromkeys(filter(None, map(_hub_id, _training_sources(config))))) or None,
-        library_name="peft" if kind == "adapter" else "transformers",
+        library_name=_LOADERS[kind][0],
         pipeline_tag="text-generation",
         tags=["lora", "sft", "snaketune"],
         model_name=config["name"],

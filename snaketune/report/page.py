@@ -9,6 +9,7 @@ import yaml
 from snaketune.config.data import DataConfig
 from snaketune.files import read_json
 from snaketune.job import Job
+from snaketune.preflight import figures
 from snaketune.report import findings
 from snaketune.report.chart import Chart, chart, column
 from snaketune.report.costs import Cost, stage_costs
@@ -44,7 +45,7 @@ def read_run(job: Job) -> Run:
     metrics = findings.read_metrics(job.inputs["compare"] / "metrics.json")
     training, products = job.inputs["train"], job.options["products"]
     rows = (training / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    preflight = training / "preflight.json"
+    preflight = training / figures.FILE
     return Run(
         job.settings["name"],
         metrics,

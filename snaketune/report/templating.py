@@ -29,7 +29,6 @@ def render(template: str, script: str | None = None, **values: Any) -> str:
         points=findings.points,
         p_text=findings.p_text,
         verdict=findings.verdict,
-        scores_line=findings.scores_line,
         number=lambda value: f"{round(value):,}",
         loss=lambda value: "not measured" if value is None else f"{value:.3f}",
         words=lambda name: name.replace("_", " "),

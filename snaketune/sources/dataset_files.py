@@ -6,12 +6,11 @@ from typing import Any
 
 import yaml
 
+from snaketune.data_files import SUFFIXES, holds_rows, suffix
 from snaketune.errors import UserError, did_you_mean
-from snaketune.sources.model_files import ReadFile, is_inside
+from snaketune.files import is_inside
+from snaketune.sources.model_files import ReadFile
 
-# Best first. A repository that offers a split in two formats must not count it twice.
-_FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-_NOT_DATA = {"dataset_infos.json", "dataset_info.json", "dataset_dict.json", "state.json"}
 # The words that the Hub itself takes for a split, in a file's or a folder's name.
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -23,7 +22,7 @@ _SPLIT_WORDS = {
 def dataset_files(
     names: Collection[str], read: ReadFile, where: str, config: str | None, split: str
 ) -> list[str]:
-    data = sorted(name for name in names if _format(name))
+    data = sorted(n for n in names if holds_rows(n) and is_inside(n) and not n.startswith("."))
     declared = _declared_configs(read("README.md")) if "README.md" in names else []
     if declared:
         splits = _declared_splits(_choose(declared, config, where), data)
@@ -34,20 +33,15 @@ def dataset_files(
     splits = {name: files for name, files in splits.items() if files}
     if not splits:
         part = f" for configuration '{config}'" if config else ""
-        raise UserError(f"{where} has no {', '.join(_FORMATS)} files{part}.")
+        raise UserError(f"{where} has no {', '.join(SUFFIXES)} files{part}.")
     if split not in splits:
         raise UserError(
             f"{where} has no split '{split}'. Write {{source: ..., split: NAME}}. "
             + did_you_mean(split, splits)
         )
-    best = min(map(_format, splits[split]), key=_FORMATS.index)
-    return [name for name in splits[split] if _format(name) == best]
-
-
-def _format(name: str) -> str:
-    if name.rpartition("/")[2] in _NOT_DATA or name.startswith(".") or not is_inside(name):
-        return ""
-    return next((f for f in _FORMATS if name.lower().removesuffix(".gz").endswith(f)), "")
+    # A repository that offers a split in two formats must not count it twice.
+    best = min(map(suffix, splits[split]), key=SUFFIXES.index)
+    return [name for name in splits[split] if suffix(name) == best]
 
 
 def _declared_configs(card: bytes) -> list[dict[str, Any]]:

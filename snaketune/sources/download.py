@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.files import hash_json, new_hash, read_chunks, read_json, replace_link, write_json
+from snaketune.files import (
+    hash_json,
+    is_inside,
+    new_hash,
+    read_chunks,
+    read_json,
+    replace_link,
+    write_json,
+)
 from snaketune.progress import Progress
 from snaketune.sources import hub
-from snaketune.sources.model_files import is_inside
 
 log = logging.getLogger(__name__)
 PARALLEL_FILES = 8

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
 from snaketune.errors import UserError
+from snaketune.sources.model_files import tokenizer_files
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -77,6 +79,16 @@ def read_file(repo: Repo, name: str) -> bytes:
         return (repo.snapshot / name).read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         return with_retries(repo, name, lambda: fetch(repo, name, Path(folder))).read_bytes()
+
+
+def cache_tokenizer(model_id: str) -> Path:
+    """A folder in the Hub cache that holds the model's tokenizer, without a lock or a store."""
+    repo, listing = resolve(Repo(model_id, "model", "main"))
+    for name in tokenizer_files(listing):
+        if not (repo.snapshot / name).exists():
+            get = partial(huggingface_hub.hf_hub_download, repo.id, name, revision=repo.revision)
+            with_retries(repo, name, get)
+    return repo.snapshot
 
 
 def fetch(repo: Repo, name: str, folder: Path, afresh: bool = False) -> Path:

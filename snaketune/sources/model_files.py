@@ -3,12 +3,17 @@
 import json
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
 from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.files import is_inside
+from snaketune.weights.formats import (
+    ADAPTER_CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    SINGLE_FILE,
+)
 
-_INDEX = "model.safetensors.index.json"
 _TOKENIZER_PATTERNS = (
     "config.json",
     "generation_config.json",
@@ -37,17 +42,17 @@ def tokenizer_files(names: Collection[str]) -> list[str]:
 
 def model_files(names: Collection[str], read: ReadFile, where: str) -> list[str]:
     """The tokenizer's files and one set of weights: repositories often hold several."""
-    if _INDEX in names:
-        shards = set(read_object(_INDEX, read, where).get("weight_map", {}).values())
+    if INDEX in names:
+        shards = set(read_object(INDEX, read, where).get("weight_map", {}).values())
         for shard in sorted(shards):
             if shard not in names or not is_inside(shard):
-                raise UserError(f"{where} lacks {shard}, which its {_INDEX} names.")
-        weights = {_INDEX, *shards}
-    elif "model.safetensors" in names:
-        weights = {"model.safetensors"}
+                raise UserError(f"{where} lacks {shard}, which its {INDEX} names.")
+        weights = {INDEX, *shards}
+    elif SINGLE_FILE in names:
+        weights = {SINGLE_FILE}
     else:
         weights = {name for name in names if name.endswith(".safetensors") and "/" not in name}
-    return sorted({*weights, *tokenizer_files(names), *({"hf_quant_config.json"} & set(names))})
+    return sorted({*weights, *tokenizer_files(names), *({MODELOPT_CONFIG} & set(names))})
 
 
 def without_code(names: Collection[str]) -> list[str]:
@@ -57,7 +62,7 @@ def without_code(names: Collection[str]) -> list[str]:
 def read_config(names: Collection[str], read: ReadFile, where: str) -> dict[str, Any]:
     if "config.json" not in names:
         hint = "Name the folder that holds it."
-        if "adapter_config.json" in names:
+        if ADAPTER_CONFIG in names:
             hint = "It is an adapter: name its base model here, and it in lora.start_from."
         raise UserError(f"{where} has no config.json, so it is no transformers model. {hint}")
     return read_object("config.json", read, where)
@@ -71,8 +76,3 @@ def read_object(name: str, read: ReadFile, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{name} of {where} should hold a JSON object.")
     return value
-
-
-def is_inside(name: str) -> bool:
-    path = PurePosixPath(name)
-    return not path.is_absolute() and ".." not in path.parts

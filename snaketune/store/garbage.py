@@ -118,8 +118,8 @@ def _spare_checkpoints(train: Product) -> list[Path]:
     """The last one stays: a damaged adapter is written again from it."""
     if not train.manifest():
         return []
-    last = f"step-{train.newest_checkpoint()}"
-    return sorted(path for path in train.state.glob("checkpoints/*") if path.name != last)
+    saved = train.checkpoints
+    return sorted(set(saved.folder.glob("*")) - set(map(saved.path, saved.steps()[-1:])))
 
 
 def _lies_in(path: Path, store: Path) -> bool:

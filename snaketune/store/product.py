@@ -12,6 +12,7 @@ from typing import Any
 from snaketune import __version__
 from snaketune.errors import UserError
 from snaketune.files import HASH_NAME, PARTIAL_SUFFIX, hash_file, hash_json, read_json, write_json
+from snaketune.store.checkpoints import SavedSteps
 from snaketune.store.locks import Lock
 from snaketune.store.step import Step
 
@@ -28,6 +29,7 @@ class Product:
         self.folder = store / name
         self.output = self.folder / "output"
         self.state = self.folder / "state"
+        self.checkpoints = SavedSteps(self.state)
         self.manifest_path = self.folder / "manifest.json"
         self.stamp_path = self.folder / "stamp.json"
         self.attempts_folder = self.folder / "attempts"
@@ -38,10 +40,6 @@ class Product:
 
     def log_file(self, part: int) -> Path:
         return self.folder / "logs" / f"part-{part}.log"
-
-    def newest_checkpoint(self) -> int | None:
-        steps = (path.name.removeprefix("step-") for path in self.state.glob("checkpoints/step-*"))
-        return max(map(int, filter(str.isdigit, steps)), default=None)
 
     def attempts(self) -> list[dict[str, Any]]:
         """Every job that worked on the product, oldest first, as store/attempts.py records it.

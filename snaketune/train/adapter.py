@@ -21,8 +21,11 @@ from snaketune.train.experts import StackedLinear
 from snaketune.train.lora import Update, adapt_linear
 from snaketune.train.schedule import seed_for
 from snaketune.train.spec import Spec
+from snaketune.weights.formats import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+)
 
-WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
@@ -149,9 +152,9 @@ def _read_start(folder: Path, name: str, shape: torch.Size) -> torch.Tensor:
 @cache
 def _open(folder: Path) -> Any:
     try:
-        return safe_open(folder / WEIGHTS_FILE, "pt")
+        return safe_open(folder / ADAPTER_WEIGHTS, "pt")
     except SafetensorError as error:
-        raise UserError(f"{folder / WEIGHTS_FILE} is damaged: {error}") from None
+        raise UserError(f"{folder / ADAPTER_WEIGHTS} is damaged: {error}") from None
 
 
 def write_adapter(
@@ -170,8 +173,8 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    write_json(folder / "adapter_config.json", config)
-    with replacing(folder / WEIGHTS_FILE) as partial:
+    write_json(folder / ADAPTER_CONFIG, config)
+    with replacing(folder / ADAPTER_WEIGHTS) as partial:
         save_file(tensors, partial, metadata={"format": "pt"})
         # safetensors makes files that only their owner can read.
-        partial.chmod((folder / "adapter_config.json").stat().st_mode)
+        partial.chmod((folder / ADAPTER_CONFIG).stat().st_mode)

@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from snaketune.devices import ATTENTION_KERNELS
+from snaketune.train import own_attention
 from snaketune.train.fusion import has_own_kernels
 from snaketune.train.packing import Pass
 
-# cuDNN's kernel is left out: it builds a new plan for every sample length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# Of keys and values.
-_OWN_WIDTHS = ((64, 64), (128, 128), (192, 128))
 # torch 2.11 takes grouped queries without being told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
@@ -58,8 +56,8 @@ def packed_attention(
         ), None
     q, k, v = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
     width, sees_all = v.shape[2], not sliding_window or longest_sample <= sliding_window
-    if has_own_kernels(q) and sees_all and (k.shape[2], width) in _OWN_WIDTHS:
-        return _attend(q, k, v, sample_bounds, scaling)[0][None], None
+    if has_own_kernels(q) and sees_all and (k.shape[2], width) in own_attention.WIDTHS:
+        return own_attention.attend(q, k, v, sample_bounds, scaling)[0][None], None
     output: Any = varlen_attn(
         q,
         k,
@@ -76,47 +74,6 @@ def packed_attention(
     return output[None, ..., :width], None
 
 
-@torch.library.custom_op("snaketune::attend", mutates_args=())
-def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bounds: torch.Tensor, scale: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    from snaketune.train.kernels import attention
-
-    return attention.forward(q.contiguous(), k.contiguous(), v.contiguous(), bounds, scale)
-
-
-@torch.library.custom_op("snaketune::attend_backward", mutates_args=())
-def _attend_backward(tensors: list[torch.Tensor], scale: float) -> list[torch.Tensor]:
-    from snaketune.train.kernels import attention
-
-    slope, q, k, v, bounds, output, normalisers = (x.contiguous() for x in tensors)
-    return list(attention.backward(slope, q, k, v, output, normalisers, bounds, scale))
-
-
-@_attend.register_fake
-def _(q: Any, k: Any, v: Any, *rest: Any) -> Any:
-    tokens, heads, _ = q.shape
-    return q.new_empty(tokens, heads, v.shape[2]), q.new_empty(heads, tokens, dtype=torch.float32)
-
-
-@_attend_backward.register_fake
-def _(tensors: Any, scale: float) -> Any:
-    return [x.new_empty(x.shape) for x in tensors[1:4]]
-
-
-def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    *tensors, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output)
-    ctx.mark_non_differentiable(output[1])
-
-
-def _backward(ctx: Any, slope: torch.Tensor, _: Any) -> Any:
-    return *_attend_backward([slope, *ctx.saved_tensors], ctx.scale), None, None
-
-
-_attend.register_autograd(_backward, setup_context=_keep)
-
-
 def _one_by_one(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -130,7 +87,7 @@ def _one_by_one(
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     outputs = []
     samples = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
-    with sdpa_kernel(_BACKENDS):
+    with sdpa_kernel(ATTENTION_KERNELS):
         for q, k, v in samples:
             mask = _window_mask(q.shape[2], window, q.device)
             output = scaled_dot_product_attention(

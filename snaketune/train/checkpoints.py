@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing, write_json
+from snaketune.store.checkpoints import RECORD, SavedSteps
 from snaketune.train.adapter import Factor
 from snaketune.train.engine import MOMENTS, Engine, rank_in, size_of, total, world
 from snaketune.train.spec import Spec
@@ -30,7 +31,7 @@ _SUFFIXES = ("", *(f":{moment}" for moment in MOMENTS))
 
 class Checkpoints:
     def __init__(self, spec: Spec, engine: Engine) -> None:
-        self._folder, self._engine = spec.state / "checkpoints", engine
+        self._saved, self._engine = SavedSteps(spec.state), engine
         self._keep, self._scored = spec.keep_checkpoints, spec.scored_steps
         self._rank, self._ranks = rank_in(world()), size_of(world())
         self._writer = ThreadPoolExecutor(1)
@@ -40,7 +41,7 @@ class Checkpoints:
         """Copy the state to host memory, from where a thread writes it while training goes on."""
         self.finish()
         if self._rank == 0:
-            for abandoned in self._folder.glob("unfinished-*"):
+            for abandoned in self._saved.folder.glob("unfinished-*"):
                 shutil.rmtree(abandoned)
             self._unfinished(step).mkdir(parents=True)
         owned = {id(factor) for factor in self._engine.owned_factors()}
@@ -93,21 +94,21 @@ class Checkpoints:
             time.sleep(0.02)
         files = {name: digest for note in notes for name, digest in read_json(note).items()}
         record = {"format": FORMAT, "step": step, "seconds": seconds, "files": files}
-        write_json(folder / "checkpoint.json", record)
+        write_json(folder / RECORD, record)
         for note in notes:
             note.unlink()
-        folder.rename(self._path(step))
-        for old in set(self._steps()[: -self._keep]).difference(self._scored):
-            shutil.rmtree(self._path(old))
+        folder.rename(self._saved.path(step))
+        for old in set(self._saved.steps()[: -self._keep]).difference(self._scored):
+            shutil.rmtree(self._saved.path(old))
 
     def resume(self) -> tuple[int, float]:
         """Restore the newest whole checkpoint. Returns its step and seconds, or zeros."""
-        for step in reversed(_from_all(self._steps())[0]):
+        for step in reversed(_from_all(self._saved.steps())[0]):
             if not self._is_whole(step):
                 if self._rank == 0:
-                    damaged = self._folder / f"damaged-{step}"
+                    damaged = self._saved.folder / f"damaged-{step}"
                     shutil.rmtree(damaged, ignore_errors=True)
-                    self._path(step).rename(damaged)
+                    self._saved.path(step).rename(damaged)
                     log.warning("Passing over a damaged checkpoint, now %s", damaged)
                 continue
             files = self._files_by_name(step)
@@ -124,32 +125,30 @@ class Checkpoints:
         return {name: file.get_tensor(name) for name, file in self._files_by_name(step).items()}
 
     def newest(self) -> Path | None:
-        return self._path(self._steps()[-1]) if self._steps() else None
-
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step}"
+        return self._saved.path(step) if (step := self._saved.newest()) else None
 
     def _unfinished(self, step: int) -> Path:
         # A name of its own: over NFS, a reused one could still lead into the last checkpoint.
-        return self._folder / f"unfinished-{step}"
-
-    def _steps(self) -> list[int]:
-        return sorted(int(path.name.removeprefix("step-")) for path in self._folder.glob("step-*"))
+        return self._saved.folder / f"unfinished-{step}"
 
     def _record(self, step: int) -> dict[str, Any]:
-        return read_json(self._path(step) / "checkpoint.json")
+        return read_json(self._saved.path(step) / RECORD)
 
     def _is_whole(self, step: int) -> bool:
         """Each rank hashes a share of the files, and all reach the same verdict."""
         try:
             share = list(self._record(step)["files"].items())[self._rank :: self._ranks]
-            faults = sum(hash_file(self._path(step) / name) != digest for name, digest in share)
+            faults = sum(
+                hash_file(self._saved.path(step) / name) != digest for name, digest in share
+            )
         except (UserError, FileNotFoundError):
             faults = 1
         return total(torch.tensor(faults, device=self._engine.device)) == 0
 
     def _files_by_name(self, step: int) -> dict[str, Any]:
-        files = [safe_open(self._path(step) / name, "pt") for name in self._record(step)["files"]]
+        files = [
+            safe_open(self._saved.path(step) / name, "pt") for name in self._record(step)["files"]
+        ]
         return {name: file for file in files for name in file.keys() if ":" not in name}  # noqa: SIM118
 
 

@@ -8,11 +8,11 @@ from typing import NoReturn
 from snaketune.cluster.allocation import Allocation
 from snaketune.cluster.failures import may_pass
 from snaketune.cluster.launch import launch_ranks
-from snaketune.cluster.progress import checkpoints
 from snaketune.cluster.stopping import Stopping, on_stop_signals
 from snaketune.errors import UserError
 from snaketune.images.container import has_image
 from snaketune.job import Job
+from snaketune.store.checkpoints import SavedSteps
 from snaketune.train.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,8 @@ def launch_training(job: Job) -> None:
     stopping = Stopping(spec.logs)
     stopping.reset()
     allocation = Allocation(spec.oversight, stopping)
-    saved_before = checkpoints(spec.state)
+    saved = SavedSteps(spec.state)
+    saved_before = set(saved.steps())
 
     def stop() -> None:
         stopping.request()
@@ -45,7 +46,7 @@ def launch_training(job: Job) -> None:
             if allocation.is_being_taken():
                 _pause(allocation, "The ranks were ended before they could save.")
             # Without progress, the next try would most likely fail in the same place.
-            if allocation.is_renewable and checkpoints(spec.state) - saved_before:
+            if allocation.is_renewable and set(saved.steps()) - saved_before:
                 _pause(allocation, f"{error}\nA checkpoint was saved in this allocation.")
             raise
         if where := stopping.stopped_at:

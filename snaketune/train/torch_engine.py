@@ -82,9 +82,8 @@ class TorchEngine(Engine):
             decoder.uses_varlen = has_varlen_kernel(decoder.model.config, device, dtype)
         is_compiled = decoder is not None and wants_fusion(spec, device, decoder.uses_varlen)
         set_fusion(is_compiled)
-        self.memory = shape and Memory(
-            spec, shape, checkpoint.is_fp8, is_compiled, is_hopper(device)
-        )
+        traits = (checkpoint.is_fp8, is_compiled, is_hopper(device))
+        self.memory = Memory(spec, shape, *traits) if shape else None
         self.fit = fit = fit_to_device(spec, device, self.memory, len(network.blocks))
         self.tokens_per_pass = fit.tokens_per_pass if network.can_pack else 0
         # Offloading wraps whole blocks: a compiled half would send its weights to the host too.

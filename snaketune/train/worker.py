@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from snaketune.cluster.failures import Failure, Kind, SharedError, node_name
-from snaketune.cluster.processes import die_with_parent
 from snaketune.cluster.stopping import DISMISSAL
 from snaketune.command import log_to_stderr
 from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.preflight import nccl_log
+from snaketune.processes import die_with_parent
 from snaketune.train.spec import Spec
 
 log = logging.getLogger("snaketune")

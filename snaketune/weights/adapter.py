@@ -8,9 +8,12 @@ from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.weights.checkpoint import read_object
+from snaketune.weights.formats import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+)
 from snaketune.weights.tensor_file import Stored, read_header
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FLOATS = {"F32", "BF16", "F16"}
 LORA_KEY = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB])")
 # With any of these, the tuned model is not the base plus scaling × B @ A.
@@ -65,14 +68,14 @@ class Module:
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
-        self.config_path = folder / CONFIG
+        self.config_path = folder / ADAPTER_CONFIG
         if not self.config_path.exists():
-            raise UserError(f"{folder} has no {CONFIG}. Name the folder that PEFT saved.")
+            raise UserError(f"{folder} has no {ADAPTER_CONFIG}. Name the folder that PEFT saved.")
         self.config = read_object(self.config_path)
         self._check_config()
         self._ranks = self._patterns("rank_pattern")
         self._alphas = self._patterns("alpha_pattern")
-        if (folder / "adapter_model.bin").exists() and not (folder / WEIGHTS).exists():
+        if (folder / "adapter_model.bin").exists() and not (folder / ADAPTER_WEIGHTS).exists():
             raise UserError(
                 f"{folder / 'adapter_model.bin'} is a pickle, which can run code when loaded. "
                 "Save the adapter with safe_serialization=True."
@@ -81,7 +84,7 @@ class Adapter:
         self.modules: dict[str, Module] = {}
         self.saved: list[tuple[str, Stored]] = []
         """Whole tensors that replace the model's, each with the parameter's name."""
-        for key, tensor in read_header(folder / WEIGHTS).items():
+        for key, tensor in read_header(folder / ADAPTER_WEIGHTS).items():
             if tensor.dtype not in FLOATS:
                 raise UserError(f"{tensor} is {tensor.dtype}. Save the adapter in fp32 or bf16.")
             key = key.removeprefix("base_model.model.")
@@ -90,7 +93,7 @@ class Adapter:
             else:
                 self.saved.append((key.replace(".base_layer", ""), tensor))
         if not self.modules and not self.saved:
-            raise UserError(f"{folder / WEIGHTS} holds no tensors. Save the adapter again.")
+            raise UserError(f"{folder / ADAPTER_WEIGHTS} holds no tensors. Save the adapter again.")
 
     def scaling(self, module: Module, parameter: str = "weight", experts: int = 1) -> float:
         """alpha / r, or alpha / √r, once the tensors' rank is seen to be the config's."""
@@ -104,7 +107,7 @@ class Adapter:
         if not module.a.shape[0] == module.b.shape[1] == rank * experts:
             raise UserError(
                 f"{module.a} has the shape {list(module.a.shape)} and its partner "
-                f"{list(module.b.shape)}, but {CONFIG} gives it rank {rank}. "
+                f"{list(module.b.shape)}, but {ADAPTER_CONFIG} gives it rank {rank}. "
                 "Use the config that was saved with these weights."
             )
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)

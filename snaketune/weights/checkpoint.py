@@ -2,7 +2,7 @@
 
 import math
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,14 +10,16 @@ import numpy as np
 from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
+from snaketune.weights.formats import (
+    INDEX,
+    SINGLE_FILE,
+)
 from snaketune.weights.tensor_file import DTYPES, FP8, Spec, Stored, read_header
 from snaketune.weights.weight import Blocks, Scale, Weight
 
 if TYPE_CHECKING:
     import torch
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 # Despite its name, a `_scale_inv` is multiplied with the weight, like a `_scale`.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 SCALE_DTYPES = {"F32", "BF16", "F16", "F8_E8M0", "U8"}
@@ -205,9 +207,8 @@ def _read_index(path: Path) -> dict[str, str]:
     homes = read_object(path).get("weight_map")
     if not (homes and isinstance(homes, dict) and all(type(s) is str for s in homes.values())):
         raise UserError(f"{path} has no weight_map from tensors to files. Download it again.")
-    # Judged by name, because the Hub cache's files are links that do lead out of the folder.
     for shard in set(homes.values()):
-        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
+        if not files.is_inside(shard):
             raise UserError(
                 f"{path} points to {shard}, which is outside its folder. "
                 "Put the shards beside the index, and list them by name."

@@ -7,14 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from snaketune import files
 from snaketune.errors import UserError
 from snaketune.job import Job
-from snaketune.progress import Progress
+from snaketune.progress import Progress, in_units
 from snaketune.weights import formats, survival
-from snaketune.weights.checkpoint import INDEX, Checkpoint, write_index
+from snaketune.weights.checkpoint import Checkpoint, write_index
+from snaketune.weights.formats import (
+    INDEX,
+)
 from snaketune.weights.shards import Shard, Source, plan_shards
 from snaketune.weights.side_files import STATS, copy_side_file, side_files, without_missing_code
 from snaketune.weights.workers import write_shards
@@ -141,6 +142,6 @@ def _check_space(folder: Path, missing: list[Shard]) -> None:
             needed -= path.stat().st_size
     if needed > free:
         raise UserError(
-            f"{folder} needs {tqdm.format_sizeof(needed)}B more, but its disk has "
-            f"{tqdm.format_sizeof(free)}B free. Make room, or write to another disk."
+            f"{folder} needs {in_units(needed)} more, but its disk has "
+            f"{in_units(free)} free. Make room, or write to another disk."
         )

@@ -5,6 +5,8 @@ from typing import Any
 
 from snaketune.errors import UserError
 
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"}
 # Early compressed-tensors releases wrote the second name.

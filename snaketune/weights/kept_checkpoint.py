@@ -5,17 +5,19 @@ from pathlib import Path
 
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing
+from snaketune.store.checkpoints import RECORD, SavedSteps
+from snaketune.weights.formats import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+)
 from snaketune.weights.tensor_file import header_bytes, read_header
-
-_RECORD = "checkpoint.json"
 
 
 def find_checkpoint(training_state: Path, step: int) -> Path:
-    folder = training_state / "checkpoints" / f"step-{step}"
-    if (folder / _RECORD).is_file():
-        return folder
-    found = folder.parent.glob(f"step-*/{_RECORD}")
-    kept = sorted(int(record.parent.name.removeprefix("step-")) for record in found)
+    saved = SavedSteps(training_state)
+    kept = [each for each in saved.steps() if (saved.path(each) / RECORD).is_file()]
+    if step in kept:
+        return saved.path(step)
     mend = "List those, or train again with `-R train`, which then keeps the listed steps."
     if not kept:
         mend = "Train again with `-R train`, which then keeps the listed steps."
@@ -30,7 +32,7 @@ def find_checkpoint(training_state: Path, step: int) -> Path:
 def write_adapter(checkpoint: Path, final_adapter: Path, output: Path) -> None:
     """Every checkpoint of a run has the final adapter's config."""
     tensors = []
-    for name, digest in read_json(checkpoint / _RECORD)["files"].items():
+    for name, digest in read_json(checkpoint / RECORD)["files"].items():
         path = checkpoint / name
         if not path.is_file() or hash_file(path) != digest:
             raise UserError(
@@ -41,8 +43,8 @@ def write_adapter(checkpoint: Path, final_adapter: Path, output: Path) -> None:
         tensors += [tensor for tensor in read_header(path).values() if ":" not in tensor.name]
     # By name, so that the bytes do not depend on which rank held what.
     tensors.sort(key=lambda tensor: tensor.name)
-    with replacing(output / "adapter_model.safetensors") as partial, partial.open("wb") as file:
+    with replacing(output / ADAPTER_WEIGHTS) as partial, partial.open("wb") as file:
         file.write(header_bytes(tensor.spec for tensor in tensors))
         for tensor in tensors:
             file.writelines(strip.data for _, strip in tensor.strips())
-    shutil.copyfile(final_adapter / "adapter_config.json", output / "adapter_config.json")
+    shutil.copyfile(final_adapter / ADAPTER_CONFIG, output / ADAPTER_CONFIG)

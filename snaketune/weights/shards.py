@@ -13,7 +13,7 @@ import numpy as np
 
 from snaketune import files
 from snaketune.errors import UserError
-from snaketune.weights.checkpoint import SINGLE_FILE
+from snaketune.weights.formats import SINGLE_FILE
 from snaketune.weights.survival import Tally
 from snaketune.weights.tensor_file import DTYPES, Spec, Stored, header_bytes
 from snaketune.weights.weight import Weight

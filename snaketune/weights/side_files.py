@@ -8,11 +8,14 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
 from snaketune.weights.checkpoint import read_object
+from snaketune.weights.formats import (
+    ADAPTER_CONFIG,
+)
 
 SUFFIXES = {".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"}
 STATS = "merge_stats.json"
 # These describe the input, and would mislead a loader about the output.
-LEFT_BEHIND = {"config.json", "adapter_config.json", STATS}
+LEFT_BEHIND = {"config.json", ADAPTER_CONFIG, STATS}
 
 
 def side_files(folder: Path) -> list[str]:

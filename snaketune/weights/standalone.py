@@ -1,6 +1,5 @@
 """Running a conversion outside the workflow, where no store guards the output folder."""
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,16 +10,10 @@ from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.store.locks import Lock
 from snaketune.weights.conversion import Conversion, forget
+from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snaketune.weights.shards import Shard
 
 STATE = ".snaketune"
-
-
-def available_cores() -> int:
-    """Those that Slurm or taskset allows, where the system can say."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def new_job(inputs: dict[str, Path], settings: dict[str, Any], output: Path, cores: int) -> Job:
@@ -73,7 +66,7 @@ def _forget_stale_shards(conversion: Conversion, job: Job) -> None:
     settings = [
         folder / name
         for folder in job.inputs.values()
-        for name in ("config.json", "adapter_config.json", "adapter_model.safetensors")
+        for name in ("config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS)
         if (folder / name).exists()
     ]
     versions = {s.name: _version([*settings, *_read_by(s)]) for s in conversion.shards}

@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.processes import die_with_parent
 from snaketune.weights import kernels
 from snaketune.weights.shards import Shard
 
@@ -91,15 +91,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 def _start_worker(written: Any, stop: Any) -> None:
     _shared.update(written=written, stop=stop)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    """An orphan would write on, in a folder whose lock died with its parent."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    die_with_parent()
 
 
 def _write(shard: Shard, folder: Path) -> dict[str, Any]:

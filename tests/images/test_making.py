@@ -12,9 +12,9 @@ import yaml
 from images.installed import SLOW, need, need_runtime, output_of
 from workflow.work_folder import ROOT, WorkFolder
 
-from snaketune.cluster.processes import free_ports
 from snaketune.errors import UserError
 from snaketune.images.logins import VARIABLE, login_for
+from snaketune.processes import free_ports
 
 PASSWORD = "s3cr:t@$word"
 

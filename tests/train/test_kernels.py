@@ -1,11 +1,11 @@
-"""The Triton kernels against plain torch: in bf16 on Hopper, and in fp32 in Triton's interpreter."""
+"""The Triton kernels against plain torch: in bf16 on Hopper, or in fp32 in Triton's interpreter."""
 
 import pytest
 import torch
 from torch.nn.functional import silu
 from train.bench import error
 
-from snaketune.train import attention, fp8, fusion, gating
+from snaketune.train import attention, fp8, fusion, gating, own_attention
 from snaketune.train.fp8 import FP8, dequantise
 from snaketune.train.groups import Groups
 from snaketune.train.lora import Update
@@ -41,7 +41,7 @@ def test_attention_equals_each_sample_alone(lengths, key_heads, key_width, value
     shapes = [(4, key_width), (key_heads, key_width), (key_heads, value_width)]
     inputs = leaves(*((sum(lengths), *shape) for shape in shapes))
     bounds = torch.tensor([0, *lengths], device=DEVICE).cumsum(0, dtype=torch.int32)
-    found, _ = attention._attend(*inputs, bounds, 0.1)
+    found, _ = own_attention.attend(*inputs, bounds, 0.1)
     heads_first = [x.float().transpose(0, 1)[None] for x in inputs]
     wanted = attention._one_by_one(*heads_first, lengths, 0.1, 0.0, None)[0]
     assert_same_both_ways([found], [wanted], inputs)

@@ -1,1 +1,1 @@
-"""Triton kernels. They are imported only on a GPU, and each has a plain form in the folder above."""
+"""Triton kernels. Imported only on a GPU. Each has a plain form in the folder above."""

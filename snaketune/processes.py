@@ -1,5 +1,6 @@
 """Helpers for the processes that we start."""
 
+import multiprocessing
 import os
 import socket
 import threading
@@ -7,12 +8,21 @@ import time
 from contextlib import ExitStack
 
 
+def available_cores() -> int:
+    """Those that Slurm or taskset allows, where the system can say."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def die_with_parent() -> None:
     """Never outlive the process that holds the product's lock, even if that one is killed."""
-    parent = os.getppid()
+    spawner, parent = multiprocessing.parent_process(), os.getppid()
 
     def watch() -> None:
-        while os.getppid() == parent:
+        if spawner:
+            spawner.join()
+        while not spawner and os.getppid() == parent:
             time.sleep(0.1)
         os._exit(1)
 

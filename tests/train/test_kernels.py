@@ -1,9 +1,14 @@
 """The Triton kernels against plain torch: in bf16 on Hopper, or in fp32 in Triton's interpreter."""
 
+import os
+import re
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn.functional import silu
-from train.bench import error
+from train.bench import ROOT, error
 
 from snaketune.train import attention, fp8, fusion, gating, own_attention
 from snaketune.train.fp8 import FP8, dequantise
@@ -14,6 +19,7 @@ from snaketune.train.spec import Lora
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE, TOLERANCE = (torch.bfloat16, 0.01) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
+LAUNCHED = re.compile(r"(?:^    |launch\()(_\w+)[\[,]", re.MULTILINE)
 needs_hopper = pytest.mark.skipif(
     DEVICE.type == "cuda" and not fusion.is_hopper(DEVICE), reason="this GPU is not a Hopper"
 )
@@ -98,3 +104,13 @@ def test_rounding_rows_equals_plain_torch(width, form):
     torch.testing.assert_close(found[1], wanted[1])
     # The kernel multiplies by the scale's inverse, which tips some ties.
     assert error(found[0], wanted[0]) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_the_installed_triton_compiles_every_kernel_within_hoppers_shared_memory(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    program = [sys.executable, ROOT / "tests/train/compile_for_hopper.py"]
+    printed = subprocess.check_output(program, env=environment, text=True).split()
+    sources = (file.read_text() for file in (ROOT / "snaketune/train/kernels").glob("*.py"))
+    assert set(printed[::2]) == {name for text in sources for name in LAUNCHED.findall(text)}
+    assert max(map(int, printed[1::2])) <= 227 * 1024

@@ -40,7 +40,7 @@ def forward(
     output = q.new_empty(*q.shape[:2], v.shape[2])
     normalisers = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
     launch = _Launch(q, v, bounds, scale)
-    launch(_forward, _FORWARD, q.shape[1], [q], [k, v], output, normalisers)
+    launch(_attend, _FORWARD, q.shape[1], [q], [k, v], output, normalisers)
     return output, normalisers
 
 
@@ -56,8 +56,10 @@ def backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     of_q, of_k, of_v, means = (torch.empty_like(x) for x in (q, k, v, normalisers))
     launch = _Launch(q, v, bounds, scale)
-    launch(_of_queries, _QUERIES, q.shape[1], [q, slope], [k, v], output, normalisers, means, of_q)
-    launch(_of_keys, _KEYS, k.shape[1], [k, v], [q, slope], normalisers, means, of_k, of_v)
+    launch(
+        _attend_queries, _QUERIES, q.shape[1], [q, slope], [k, v], output, normalisers, means, of_q
+    )
+    launch(_attend_keys, _KEYS, k.shape[1], [k, v], [q, slope], normalisers, means, of_k, of_v)
     return of_q, of_k, of_v
 
 
@@ -103,7 +105,7 @@ _kernel = triton.jit(do_not_specialize=["samples", "tokens"])
 
 
 @_kernel
-def _forward(
+def _attend(
     q_rests,
     qs,
     k_rests,
@@ -149,7 +151,7 @@ def _forward(
 
 
 @_kernel
-def _of_queries(
+def _attend_queries(
     q_rests,
     qs,
     slopes,
@@ -172,7 +174,7 @@ def _of_queries(
     own: tl.constexpr,
     other: tl.constexpr,
 ):
-    """Also writes `means`: for each query, its shares' gradients weighted by those shares."""
+    """The queries' gradient, and `means`: each one's shares' gradients, weighted by the shares."""
     _, start, first, end = find_tile(bounds, samples, tl.program_id(1), own)
     if first >= end:
         return
@@ -209,7 +211,7 @@ def _of_queries(
 
 
 @_kernel
-def _of_keys(
+def _attend_keys(
     k_rests,
     ks,
     vs,
@@ -232,6 +234,7 @@ def _of_keys(
     own: tl.constexpr,
     other: tl.constexpr,
 ):
+    """The keys' and the values' gradients, summed over their group of query heads."""
     _, _, first, end = find_tile(bounds, samples, tl.program_id(1), own)
     if first >= end:
         return

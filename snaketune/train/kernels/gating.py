@@ -38,10 +38,15 @@ def forward(
     weights: torch.Tensor | None,
     bounds: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """SwiGLU's result, and that result times the down projection's A.
+
+    `narrow` is the input times the gate's and the up projection's A, side by side. `factors` has,
+    for each run, their two B and the down projection's A, each as (width, rank).
+    """
     rows, (runs, _, width, rank) = len(gate), factors.shape
     inner, parts = torch.empty_like(gate), triton.cdiv(width, _FORWARD.reach)
     narrowed = gate.new_empty(parts, rows, rank, dtype=torch.float32)
-    _forward[parts, slot_count(rows, runs, _FORWARD.height)](
+    _gate[parts, slot_count(rows, runs, _FORWARD.height)](
         *(gate, up, narrow, factors, weights, bounds, inner, narrowed, runs, rows),
         **_constants(width, rank, _FORWARD),
     )
@@ -65,7 +70,7 @@ def backward(
     of_narrow = narrow.new_empty(strips, *narrow.shape)
     of_factors = gate.new_empty(slots, factors[0].numel(), dtype=torch.float32)
     of_weights = gate.new_empty(strips, rows, 1, dtype=torch.float32)
-    _backward[strips, slots](
+    _gate_backward[strips, slots](
         *(of_inner, of_narrowed, gate, up, narrow, factors, weights, bounds),
         *(of_gate, of_up, of_narrow, of_factors, of_weights, owners, runs, rows),
         **_constants(width, rank, _BACKWARD),
@@ -86,7 +91,7 @@ _kernel = triton.jit(do_not_specialize=["runs", "count"])
 
 
 @_kernel
-def _forward(
+def _gate(
     gates,
     ups,
     narrow,
@@ -132,7 +137,7 @@ def _forward(
 
 
 @_kernel
-def _backward(
+def _gate_backward(
     of_inners,
     of_narrowed,
     gates,

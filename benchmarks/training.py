@@ -4,7 +4,8 @@ Time the product's training step, optimiser included, beside transformers with P
 `dense` is Llama 3.1 8B's shape, `layers` four DeepSeek-V3 layers with 32 experts, and `rank` one
 rank's whole share of R1, which needs an H200. Exits 1 if a target is missed.
 
-All contenders compile at once, each in a process of its own, and are then timed in turn.
+All contenders compile at once, each in a process of its own, and are then timed in turn. Allow
+ten minutes.
 """
 
 import argparse

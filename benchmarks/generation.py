@@ -13,17 +13,15 @@ from typing import Any
 
 import torch
 import transformers
+from judging import finish, judge
+from model_sizes import LLAMA_8B
 from torch.nn.attention import sdpa_kernel
 
 from snaketune.command import log_to_stderr
-from snaketune.devices import pick_device
-from snaketune.evaluate.batches import ATTENTION_KERNELS
+from snaketune.devices import ATTENTION_KERNELS, pick_device
 from snaketune.evaluate.decoding import Decoder
 from snaketune.evaluate.generation import group_requests
 from snaketune.evaluate.records import Request
-
-TARGET = 2
-VOCABULARY = 128_256
 
 
 def main() -> None:
@@ -50,22 +48,13 @@ def main() -> None:
     for run in (ours, plain):
         seconds[run] = timed(run, model, requests, args.batch_size)
         print(f"{run.__name__}: {seconds[run]:.1f} s, {sum(lengths) / seconds[run]:,.0f} tokens/s")
-    ratio = seconds[plain] / seconds[ours]
-    print(f"{ratio:.2f} times as fast; the target is {TARGET}")
-    raise SystemExit(ratio < TARGET)
+    judge("times as fast", seconds[plain] / seconds[ours], least=2)
+    finish()
 
 
 def random_model(layers: int, device: torch.device) -> Any:
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=4096,
-        intermediate_size=14_336,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        eos_token_id=None,
-    )
+    sizes = LLAMA_8B | {"num_hidden_layers": layers, "max_position_embeddings": 8192}
+    config = transformers.AutoConfig.for_model(**sizes, eos_token_id=None)
     torch.manual_seed(0)
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -77,7 +66,7 @@ def draw_requests(count: int, median_reply: int, sigma: float) -> list[Request]:
     def length(median: int, spread: float) -> int:
         return min(2048, math.ceil(rng.lognormvariate(math.log(median), spread)))
 
-    prompts = [rng.choices(range(VOCABULARY), k=length(100, 0.4)) for _ in range(count)]
+    prompts = [rng.choices(range(LLAMA_8B["vocab_size"]), k=length(100, 0.4)) for _ in range(count)]
     return [
         Request(index, 0, "", prompt, index, length(median_reply, sigma))
         for index, prompt in enumerate(prompts)

@@ -7,7 +7,6 @@ Samples of about 700 tokens are shuffled together from the sentences of FILE: JS
 
 import argparse
 import json
-import os
 import random
 import subprocess
 import sys
@@ -15,11 +14,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from snaketune import ROOT
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.files import read_json
+from snaketune.processes import available_cores
 
 TOKENS_A_SAMPLE = 700
-SCRIPT = Path(__file__).parent.parent / "scripts" / "prepare.py"
 # Run by a new, small process: on Linux, a child's peak memory starts at its parent's size.
 MEASURE = """
 import resource, subprocess, sys
@@ -39,24 +39,15 @@ def main() -> None:
     rows = map(json.loads, args.text.read_text(encoding="utf-8").splitlines())
     sentences = [part + ". " for row in rows for part in row["solution"].split(". ")]
     sized = list(zip(sentences, map(len, tokenizer.encode(sentences)), strict=True))
-    print(f"{len(os.sched_getaffinity(0))} cores")
+    print(f"{available_cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
         data, output = Path(scratch, "samples.jsonl"), Path(scratch, "prepared")
         for count in (args.samples // 10, args.samples):
             write_samples(data, sized, count)
-            command: list[str | Path] = [
-                SCRIPT,
-                "--model",
-                args.model,
-                "--input",
-                data,
-                "--output",
-                output,
-            ]
+            flags = ["--model", args.model, "--input", data, "--output", output]
+            command = [sys.executable, ROOT / "scripts/prepare.py", *flags]
             started = time.perf_counter()
-            usage = subprocess.check_output(
-                [sys.executable, "-c", MEASURE, sys.executable, *command]
-            )
+            usage = subprocess.check_output([sys.executable, "-c", MEASURE, *command])
             seconds = time.perf_counter() - started
             cpu_seconds, megabytes = map(float, usage.split())
             made = read_json(output / "summary.json")["train"]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from weights_models import R1_WIDTHS
+from model_sizes import LLAMA_8B, R1
 
 from snaketune.data.samples import SampleWriter
 from snaketune.files import write_json
@@ -18,30 +18,8 @@ from snaketune.weights.checkpoint import Checkpoint
 
 MEAN_LENGTH = 704
 _BLOCK = 128
-_LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "rope_theta": 500_000.0,
-}
 # One rank of eight holds 32 experts. With routing kept local, each token uses 8 of those.
-_R1_RANK = {
-    **R1_WIDTHS,
-    "model_type": "deepseek_v3",
-    "vocab_size": 129_280,
-    "intermediate_size": 18_432,
-    "num_hidden_layers": 61,
-    "first_k_dense_replace": 3,
-    "n_routed_experts": 32,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "n_group": 8,
-    "topk_group": 4,
-}
+_R1_RANK = R1 | {"n_routed_experts": 32}
 _RECIPE_LORA = {"rank": 8, "alpha": 16, "targets": ["gate_proj", "up_proj", "down_proj"]}
 
 
@@ -64,7 +42,7 @@ class Case:
 
 
 CASES = {
-    "dense": Case(_LLAMA, {"rank": 16, "alpha": 32, "targets": ["all-linear"]}, 48),
+    "dense": Case(LLAMA_8B, {"rank": 16, "alpha": 32, "targets": ["all-linear"]}, 48),
     # A small vocabulary, so that the layers are what is timed.
     "layers": Case(
         _R1_RANK | {"num_hidden_layers": 4, "first_k_dense_replace": 0, "vocab_size": 4096},

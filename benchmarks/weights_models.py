@@ -5,24 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from model_sizes import R1_WIDTHS, deepseek_shards
 
 from snaketune import files
-from snaketune.builtin.tiny_deepseek import CONFIG, tensor_specs
+from snaketune.builtin.tiny_deepseek import CONFIG
 from snaketune.weights import floats
 from snaketune.weights.checkpoint import Checkpoint, write_index
 from snaketune.weights.tensor_file import FP8, Spec, header_bytes
 
-R1_WIDTHS = {
-    "hidden_size": 7168,
-    "moe_intermediate_size": 2048,
-    "num_attention_heads": 128,
-    "num_key_value_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
 RANK, TARGETS = 8, ["gate_proj", "up_proj", "down_proj"]
 POOL = 1 << 24
 
@@ -31,16 +21,7 @@ def write_model(folder: Path, layers: int, experts: int, shards: int) -> Path:
     """MoE layers only, in fp8. An expert is 44 MB, and a layer's attention 187 MB."""
     config = CONFIG | R1_WIDTHS | {"num_hidden_layers": layers, "n_routed_experts": experts}
     config |= {"first_k_dense_replace": 0, "num_nextn_predict_layers": 0, "n_group": 1}
-    specs = list(tensor_specs(config))
-    total, before = sum(spec.size for spec in specs), 0
-    layout: dict[str, list[Spec]] = {}
-    for spec in specs:
-        name = f"model-{before * shards // total + 1:05}-of-{shards:05}.safetensors"
-        layout.setdefault(name, []).append(spec)
-        if spec.dtype == FP8:
-            grid = tuple(math.ceil(side / 128) for side in spec.shape)
-            layout[name].append(Spec(f"{spec.name}_scale_inv", "F32", grid))
-        before += spec.size
+    layout = deepseek_shards(config, shards)
 
     random = np.random.default_rng(0)
     normal = random.standard_normal(POOL, np.float32)

@@ -23,11 +23,11 @@ import psutil
 from judging import finish, judge
 from weights_models import write_adapter, write_model
 
-from snaketune import files
+from snaketune import ROOT, files
 from snaketune.processes import available_cores
 from snaketune.weights.checkpoint import Checkpoint
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = ROOT / "scripts"
 PARTS = ["core", "memory", "commands", "peft"]
 PEFT_MERGE = """
 import sys, peft, transformers

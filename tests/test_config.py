@@ -1,15 +1,13 @@
-from pathlib import Path
-
 import pytest
 import yaml
 
+from snaketune import ROOT
 from snaketune.cluster.resources import slurm_resources
 from snaketune.config.cluster import minutes
 from snaketune.config.loading import load_config, load_config_file
 from snaketune.config.reference import with_reference
 from snaketune.errors import UserError
 
-ROOT = Path(__file__).parents[1]
 DEMO = ROOT / "config/demo.yaml"
 LEAST = "name: run\nmodel: {source: a/b}\ndata: {train: c/d}\neval: {sets: {e: f/g}}\n"
 

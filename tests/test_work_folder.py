@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import subprocess
-import sys
 
 import jsonschema
 import pytest
 import yaml
+from commands import snaketune
 from snakemake.cli import parse_config
 
 from snaketune import ROOT
@@ -27,11 +26,6 @@ def runs(*flags):
 
 def config(*flags):
     return runs(*flags).configs[""]
-
-
-def snaketune(*words):
-    command = [sys.executable, "-m", "snaketune", *words]
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
 
 
 def schema_errors(text):
@@ -91,9 +85,9 @@ def test_init_again_keeps_every_edit_and_never_replaces_a_config_or_a_workflow(f
 
 
 def test_the_command_lists_every_script_and_offers_the_nearest():
-    listed = snaketune("--help").stdout
+    listed = snaketune("--help", cwd=ROOT).stdout
     assert all(f"  {script.stem} " in listed for script in ROOT.glob("scripts/*.py"))
-    typo = snaketune("stauts")
+    typo = snaketune("stauts", cwd=ROOT)
     assert (typo.returncode, "Did you mean 'status'?" in typo.stderr) == (2, True)
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 import yaml
-from workflow.work_folder import ROOT, TINY
+from workflow.work_folder import TINY
 
+from snaketune import ROOT
 from snaketune.cluster import local_cluster
 
 STEPS = 40

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cluster.blows import STORIES
-from cluster.installed import need_slurm
 from cluster.sites import site_in
+from installed import need_slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("blows")]
 

@@ -19,7 +19,6 @@ def test_one_gpu_is_measured_and_left_as_it_was(tmp_path):
     held, random = torch.cuda.memory_reserved(), torch.cuda.get_rng_state()
     checks.Preflight(device, Oversight(), 1, tmp_path, tmp_path).run()
     found = json.loads((tmp_path / "preflight.json").read_text())
-    print(found)
     (node,) = found["nodes"]
     assert node["device"] == torch.cuda.get_device_name(device)
     assert 1 < node["matmul_tflops"][0] < 5000
@@ -35,15 +34,12 @@ def test_sockets_are_a_fault_only_where_a_fabric_is_expected(tmp_path, monkeypat
     launch_ranks(
         [staged.__file__, str(tmp_path), "gpu", "ethernet", "infiniband"], 1, 2, 2, tmp_path
     )
-    print((tmp_path / "nccl-0.log").read_text()[:6000])
     assert not [path.read_text() for path in tmp_path.glob("ethernet/error-*")]
     found = json.loads((tmp_path / "ethernet/preflight.json").read_text())
-    print(found)
     assert found["transport"] == "NCCL Socket"
     assert 0.01 < found["all_reduce_gb_per_s"] < 100
     assert all(node["link_gb_per_s"][0] for node in found["nodes"])
     assert not [warning for warning in found["warnings"] if "TCP" in warning]
     error = (tmp_path / "infiniband/error-0.txt").read_text()
-    print(error)
     assert "NCCL_IB_DISABLE is set to 1" in error
     assert "On node0, node1, NCCL fell back to TCP: it uses Socket." in error

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from json_lines import write_rows
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
@@ -77,11 +78,6 @@ def published(name, folder, request):
     bos, eos = (config[key]["content"] for key in ("bos_token", "eos_token"))
     plain = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"]
     return write_tokenizer(folder, config, [bos, eos], plain, adds=bos)
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return path
 
 
 def turns(*texts, system=None):

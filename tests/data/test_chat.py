@@ -2,7 +2,8 @@ import json
 
 import numpy as np
 import pytest
-from data.chat_models import CHATML, encode, made_up, published, shown, turns, write_rows
+from data.chat_models import CHATML, encode, made_up, published, shown, turns
+from json_lines import write_rows
 
 from snaketune.data.chat import ChatFormat
 from snaketune.data.encoding import Encoder

@@ -1,10 +1,10 @@
-import json
 import random
 import re
 import tracemalloc
 
 import pytest
-from data.chat_models import made_up, turns, write_rows
+from data.chat_models import made_up, turns
+from json_lines import read_rows, write_rows
 
 from snaketune.builtin.word_problems import SPLITS, write_word_problems
 from snaketune.config.data import DataConfig
@@ -180,7 +180,7 @@ def test_word_problems_are_right_balanced_and_share_no_numbers_between_splits(tm
     seen = set()
     for split, size in SPLITS.items():
         write_word_problems(tmp_path, split)
-        rows = list(map(json.loads, (tmp_path / f"{split}.jsonl").read_text().splitlines()))
+        rows = read_rows(tmp_path / f"{split}.jsonl")
         assert len(rows) == size
         signs = [tuple(re.findall(r" ([-+*/]) ", row["solution"])) for row in rows]
         assert len(set(signs[:5])) == 5 and signs[5:] == signs[:-5]

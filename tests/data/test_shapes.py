@@ -1,5 +1,6 @@
 import pytest
-from data.chat_models import turns, write_rows
+from data.chat_models import turns
+from json_lines import write_rows
 
 from snaketune.data.source import Source
 from snaketune.errors import UserError

@@ -1,24 +1,15 @@
 """The scripts without the workflow, each reading what the one before wrote."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
+
+from commands import printed, script
+from json_lines import read_rows
 
 from snaketune.data.samples import Samples
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
-
-
-def script(name, *arguments):
-    command = [sys.executable, SCRIPTS / f"{name}.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
-
 
 def succeeds(name, *arguments):
-    done = script(name, *arguments)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return printed(script(name, *arguments))
 
 
 def test_prepare_shows_and_writes_samples_and_names_a_bad_line(tiny_deepseek, tmp_path):
@@ -39,8 +30,7 @@ def test_grade_adds_correct(tmp_path):
         '{"answer": 4, "response": "4"}\n{"answer": 4, "response": "5"}'
     )
     succeeds("grade", "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
-    lines = (tmp_path / "out.jsonl").read_text().splitlines()
-    assert [json.loads(line)["correct"] for line in lines] == [True, False]
+    assert [row["correct"] for row in read_rows(tmp_path / "out.jsonl")] == [True, False]
 
 
 def test_a_file_of_problems_becomes_a_report(tiny_deepseek, tmp_path):

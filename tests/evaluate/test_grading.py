@@ -3,8 +3,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from data.chat_models import made_up, write_rows
+from data.chat_models import made_up
 from evaluate.hogs import misbehave
+from json_lines import write_rows
 
 from snaketune.errors import UserError
 from snaketune.evaluate.capped import run_capped

@@ -1,9 +1,9 @@
-import json
 import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from json_lines import read_rows
 
 from snaketune.evaluate.answers import as_latex, gold_answer, marked_answer
 from snaketune.evaluate.grading import judge_all
@@ -162,34 +162,30 @@ def test_random_scraps_of_latex_never_crash_the_grader():
     assert {verdict for verdict, _ in judge_all(cases, 1, 5)} >= {"correct", "wrong", "unparsable"}
 
 
-def rows(path):
-    return list(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
-
-
 def are_correct(pairs):
     verdicts = judge_all([(gold, reply, False, False) for gold, reply in pairs], 2, 10)
     return [verdict == "correct" for verdict, _ in verdicts]
 
 
 def test_math_500_s_own_solutions_are_all_correct(real_data):
-    problems = rows(real_data / "math500/test.jsonl")
+    problems = read_rows(real_data / "math500/test.jsonl")
     assert sum(are_correct((gold_answer(p["answer"], ""), p["solution"]) for p in problems)) == 500
 
 
 def test_math_500_s_answers_are_parsed_and_not_only_matched_as_text(real_data):
-    answers = [problem["answer"] for problem in rows(real_data / "math500/test.jsonl")]
+    answers = [problem["answer"] for problem in read_rows(real_data / "math500/test.jsonl")]
     assert sum(are_correct((a, rf"\boxed{{\displaystyle {a}}}") for a in answers)) == 500
 
 
 def test_gsm8k_s_own_solutions_are_all_correct(real_data):
-    solutions = [problem["answer"] for problem in rows(real_data / "gsm8k/test.jsonl")]
+    solutions = [problem["answer"] for problem in read_rows(real_data / "gsm8k/test.jsonl")]
     assert sum(are_correct((gold_answer(text, ""), text) for text in solutions)) == 1319
 
 
 def test_grades_agree_with_openai_s_labels(real_data):
     labelled = [
         (gold_answer(row["ground_truth"], ""), solution)
-        for row in rows(real_data / "gsm8k/example_model_solutions.jsonl")
+        for row in read_rows(real_data / "gsm8k/example_model_solutions.jsonl")
         for solution in row.values()
         if isinstance(solution, dict)
     ]

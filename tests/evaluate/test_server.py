@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 import transformers
+from commands import is_running
 from evaluate.jobs import finished, generation_job
 
 from snaketune.data.tokenizer import Tokenizer
@@ -189,16 +190,9 @@ def test_the_server_and_its_workers_end_with_the_job(tmp_path, how):
         os.killpg(job.pid, how)
     assert len(started) == 2
     deadline = time.monotonic() + 10
-    while any(map(is_alive, started)) and time.monotonic() < deadline:
+    while any(map(is_running, started)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    survivors = list(filter(is_alive, started))
+    survivors = list(filter(is_running, started))
     for process in survivors:
         process.kill()
     assert not survivors
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

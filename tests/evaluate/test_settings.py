@@ -1,7 +1,6 @@
-from pathlib import Path
-
 import pytest
 
+from snaketune import ROOT
 from snaketune.config.loading import load_config
 from snaketune.errors import UserError
 from snaketune.plan.pipeline import build_pipeline
@@ -28,7 +27,7 @@ def config_with(data=None, seed=0, **evaluation):
 
 
 def steps(config):
-    return build_pipeline(config, Path(__file__).parents[2] / "envs").graph.steps
+    return build_pipeline(config, ROOT / "envs").graph.steps
 
 
 def rerun_kinds(before, after):

@@ -1,13 +1,12 @@
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from cluster.installed import need_slurm
-from images.installed import add_base_image, need, output_of, pyxis_plugin
-from workflow.work_folder import ROOT
+from commands import script_words
+from images.tools import add_base_image, output_of, pyxis_plugin
+from installed import need_image_tools, need_slurm
 
 from snaketune.cluster import local_cluster
 
@@ -25,7 +24,7 @@ ENTRYPOINT ["false"]
 @pytest.fixture(scope="session")
 def scratch():
     """A folder outside /tmp, which Apptainer shows unasked, with private stores for the tools."""
-    need("buildah", "mksquashfs")
+    need_image_tools("buildah", "mksquashfs")
     folder = Path(tempfile.mkdtemp(prefix="snaketune-tests-", dir=Path.home()))
     storage = f'[storage]\ndriver="overlay"\ngraphroot="{folder}/layers"\nrunroot="{folder}/run"\n'
     (folder / "storage.conf").write_text(storage)
@@ -42,7 +41,7 @@ def scratch():
 @pytest.fixture(scope="session")
 def busybox_dockerfile(scratch):
     """Of an image of a few megabytes, with the variables and the entry point of a real one."""
-    need("busybox")
+    need_image_tools("busybox")
     rootfs = scratch / "busybox"
     for name in ("bin", "etc", "tmp", "var", "run"):
         (rootfs / name).mkdir(parents=True)
@@ -60,7 +59,7 @@ def busybox_dockerfile(scratch):
 @pytest.fixture(scope="session")
 def small_image(scratch, busybox_dockerfile):
     words = ["--source", busybox_dockerfile, "--builder", "buildah", "--output", "small.sqsh"]
-    output_of(sys.executable, ROOT / "scripts/image.py", *words, cwd=scratch)
+    output_of(*script_words("image", *words), cwd=scratch)
     return scratch / "small.sqsh"
 
 

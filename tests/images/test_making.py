@@ -3,14 +3,15 @@
 import os
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import yaml
-from images.installed import SLOW, need, need_runtime, output_of
-from workflow.work_folder import ROOT, WorkFolder
+from commands import script
+from images.tools import SLOW, need_runtime, output_of
+from installed import need_image_tools
+from workflow.work_folder import WorkFolder
 
 from snaketune.errors import UserError
 from snaketune.images.logins import VARIABLE, login_for
@@ -25,7 +26,7 @@ def slow(test):
 
 @pytest.fixture(scope="module")
 def registry(scratch):
-    need("docker-registry", "htpasswd")
+    need_image_tools("docker-registry", "htpasswd")
     address = f"127.0.0.1:{free_ports(1)[0]}"
     (scratch / "users").write_text(output_of("htpasswd", "-Bbn", "me", PASSWORD))
     settings = {
@@ -64,8 +65,7 @@ def pushed(registry, busybox_dockerfile, tmp_path_factory):
 
 
 def image_script(*words, **variables):
-    command = [sys.executable, ROOT / "scripts/image.py", *words]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    return script("image", *words, env=os.environ | variables)
 
 
 def variables_of(image):
@@ -90,7 +90,7 @@ def test_a_refused_push_keeps_the_image_and_no_password_is_written_down(pushed):
 @slow
 @pytest.mark.parametrize("tool", ["podman", "buildah", "apptainer", "enroot"])
 def test_each_tool_imports_what_was_pushed(pushed, registry, tool, tmp_path):
-    (need_runtime if tool == "enroot" else need)(tool)
+    (need_runtime if tool == "enroot" else need_image_tools)(tool)
     # A PATH on which this tool is the only one that can import.
     (tmp_path / "bin").mkdir()
     others = {"docker", "podman", "buildah", "apptainer", "enroot"} - {tool}
@@ -110,7 +110,7 @@ def test_each_tool_imports_what_was_pushed(pushed, registry, tool, tmp_path):
 def test_podman_builds_with_the_sites_wheels_and_bundle_and_keeps_neither(
     busybox_dockerfile, tmp_path
 ):
-    need("podman")
+    need_image_tools("podman")
     (tmp_path / "my wheels").mkdir()
     (tmp_path / "my wheels/a-1-py3-none-any.whl").write_text("wheel ")
     (tmp_path / "site.pem").write_text("bundle")

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from images.installed import SLOW, add_base_image, all_output_of, need, need_runtime, output_of
-from workflow.work_folder import ROOT, TINY, WorkFolder
+from images.tools import SLOW, add_base_image, all_output_of, need_runtime, output_of
+from installed import need_image_tools
+from workflow.work_folder import TINY, WorkFolder
+
+from snaketune import ROOT
 
 pytestmark = SLOW
 
@@ -54,9 +57,7 @@ def work(scratch, slurm):
     import torch
 
     folder = WorkFolder(scratch / "checkout", "run.yaml")
-    for name in ("rules", "scripts", "snaketune", "envs", "config", "slurm", "containers"):
-        shutil.copytree(ROOT / name, folder.path / name)
-    shutil.copy(ROOT / "Snakefile", folder.path)
+    folder.copy_checkout()
     (scratch / "store").mkdir()
     (folder.path / "store").symlink_to("../store")
     beside_the_work = folder.path / ".venv/lib/python3.11/site-packages/host.py"
@@ -72,7 +73,7 @@ def image(work, scratch):
     """Built by the `image` target, as a Slurm job. SNAKETUNE_TEST_IMAGE names one built before."""
     if ready := os.environ.get("SNAKETUNE_TEST_IMAGE"):
         return {"source": ready}
-    need("mmdebstrap")
+    need_image_tools("mmdebstrap")
     output_of("mmdebstrap", "--quiet", "--variant=apt", "bookworm", scratch / "base.tar")
     add_base_image("localhost/base", scratch / "base.tar")
     stages = {"image": {"local": False, "partition": "other", "cpus": 2}}

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import yaml
-from workflow.work_folder import ROOT, TINY
+from workflow.work_folder import TINY
 
+from snaketune import ROOT
 from snaketune.config.loading import load_config
 from snaketune.config.registries import Reference
 from snaketune.errors import UserError

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from images.installed import RUNTIMES, SLOW, need_runtime, output_of
+from images.tools import RUNTIMES, SLOW, need_runtime, output_of
 
 from snaketune.images.container import VARIABLE, Container
 from snaketune.store.plan import Plan

@@ -1,12 +1,11 @@
 """Each release's work folder still opens, and nothing in it runs again. See record.py."""
 
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import printed, snaketune
 from safetensors.numpy import load_file
 from workflow.work_folder import WorkFolder
 
@@ -25,9 +24,8 @@ def work(request, tmp_path, hub, no_slurm, monkeypatch):
     assert hub.requests == 0
 
 
-def snaketune(work, *words):
-    command = [sys.executable, "-m", "snaketune", *words]
-    return subprocess.run(command, cwd=work.path, capture_output=True, text=True, check=True).stdout
+def said(work, *words):
+    return printed(snaketune(*words, cwd=work.path))
 
 
 def test_a_release_is_kept():
@@ -36,11 +34,11 @@ def test_a_release_is_kept():
 
 def test_the_finished_run_opens_and_nothing_runs_again(work):
     products, lock = work.products(), (work.path / "snaketune.lock").read_bytes()
-    assert "all are whole" in snaketune(work, "verify")
-    assert "Nothing to free" in snaketune(work, "gc")
-    assert "kept: finished" in snaketune(work, "status")
-    assert "sums" in snaketune(work, "report", "--summary", "results/kept")
-    assert "kept: finished" in snaketune(work, "status", "--configfile", "results/kept/config.yaml")
+    assert "all are whole" in said(work, "verify")
+    assert "Nothing to free" in said(work, "gc")
+    assert "kept: finished" in said(work, "status")
+    assert "sums" in said(work, "report", "--summary", "results/kept")
+    assert "kept: finished" in said(work, "status", "--configfile", "results/kept/config.yaml")
     assert work.jobs("all") == {}
     assert (work.products(), (work.path / "snaketune.lock").read_bytes()) == (products, lock)
     for name in ("adapter/adapter_model.safetensors", "merged/config.json", "report.html"):
@@ -49,7 +47,7 @@ def test_the_finished_run_opens_and_nothing_runs_again(work):
 
 def test_the_paused_run_goes_on_from_its_checkpoint(work):
     paused = ("--config", "name=paused", "seed=1")
-    assert "resumes after step 2" in snaketune(work, "status", *paused)
+    assert "resumes after step 2" in said(work, "status", *paused)
     output = work.run("train", *paused)
     assert "Resuming after step 2 of 4" in output
     resumed = load_file(work.results("paused") / "adapter/adapter_model.safetensors")

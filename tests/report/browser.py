@@ -1,10 +1,9 @@
 """Open a page in a real browser, and fail if it fetches or reports anything."""
 
-import os
 import shutil
 from contextlib import contextmanager
 
-import pytest
+from installed import lacking
 from playwright.sync_api import sync_playwright
 
 
@@ -12,8 +11,7 @@ from playwright.sync_api import sync_playwright
 def chromium():
     names = ("chromium", "chromium-browser", "google-chrome")
     if not (program := next(filter(None, map(shutil.which, names)), None)):
-        reason = "no Chromium on PATH; run envs/install-browser.sh"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        lacking("Chromium", "browser")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, timeout=180_000)
 

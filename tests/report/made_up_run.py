@@ -1,6 +1,7 @@
 """The files that a run's steps would leave, with figures that a test chooses."""
 
-from data.chat_models import made_up, turns, write_rows
+from data.chat_models import made_up, turns
+from json_lines import write_rows
 
 from snaketune.config.data import DataConfig
 from snaketune.data.prepare import prepare

@@ -1,8 +1,7 @@
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from json_lines import read_rows
 
 from snaketune.report.maths import Typesetter, to_tree
 
@@ -69,9 +68,7 @@ def test_the_pieces_are_the_whole_text(text):
 
 
 def test_real_solutions_are_typeset_and_real_prices_are_not(real_data):
-    def rows(name):
-        return map(json.loads, (real_data / name).read_text(encoding="utf-8").splitlines())
-
-    texts = [row[key] for row in rows("math500/test.jsonl") for key in ("problem", "solution")]
+    problems, sums = (read_rows(real_data / name / "test.jsonl") for name in ("math500", "gsm8k"))
+    texts = [row[key] for row in problems for key in ("problem", "solution")]
     assert sum(len(formulas(text)) for text in texts) > 5800
-    assert not [t for row in rows("gsm8k/test.jsonl") for t in row.values() if formulas(t)]
+    assert not [t for row in sums for t in row.values() if formulas(t)]

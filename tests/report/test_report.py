@@ -1,11 +1,10 @@
 import json
+import os
 import re
-import subprocess
-import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
+from commands import printed, script
 from report.made_up_run import HOSTILE, write_run
 
 from snaketune.evaluate.grading import grade_replies
@@ -95,13 +94,13 @@ def test_the_loss_curve_stays_small_and_inside_its_frame(steps):
 
 def test_the_summary_prints_both_scores_and_loads_no_heavy_library(tmp_path):
     write_run(tmp_path)
-    script = Path(__file__).parents[2] / "scripts/report.py"
-    command = [sys.executable, "-X", "importtime", script, "--summary", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines() == [
+    timing_imports = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = script("report", "--summary", tmp_path, env=timing_imports)
+    assert printed(done).splitlines() == [
         "sums: base 0/20 (0.0%), tuned 12/20 (60.0%), p = 0.00049. The tuned model is better.",
         f"Report: {tmp_path / 'report.html'}",
     ]
+    assert "import time" in done.stderr
     assert not re.search(r"\b(numpy|torch|jinja2|pydantic)\b", done.stderr)
 
 

@@ -5,8 +5,9 @@ import json
 import pytest
 import yaml
 from report.made_up_run import write_run
-from workflow.work_folder import ROOT, TINY
+from workflow.work_folder import TINY
 
+from snaketune import ROOT
 from snaketune.config.loading import load_config
 from snaketune.plan.pipeline import build_pipeline
 from snaketune.report.page import Run, render_page

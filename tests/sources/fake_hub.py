@@ -41,6 +41,12 @@ class FakeHub(ThreadingHTTPServer):
         self.commits[kind, repo] |= {commit: (commit, files), "main": (commit, files)}
         return commit
 
+    def publish_preset_data(self):
+        """The data sets that the large presets name, with a few bytes in each file."""
+        for repo in ("AI-MO/NuminaMath-TIR", "HuggingFaceH4/MATH-500"):
+            self.publish(repo, {"train.jsonl": repo, "test.jsonl": f"{repo} test"}, "datasets")
+        self.publish("openai/gsm8k", {"main/test-00000-of-00001.parquet": "gsm8k"}, "datasets")
+
     def close(self):
         self.shutdown()
         self.server_close()

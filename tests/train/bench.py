@@ -1,17 +1,14 @@
 """Runs toy jobs, and holds the references that they are compared with."""
 
-import json
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
+from json_lines import read_rows
 from safetensors.torch import load_file
 from train import recording, reference, toys
 
 from snaketune.cluster.launch import launch_ranks
-
-ROOT = Path(__file__).parents[2]
 
 
 class Bench:
@@ -88,7 +85,7 @@ def error(found, wanted):
 
 
 def rows(output):
-    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return read_rows(output / "metrics.jsonl")
 
 
 def losses(output):

@@ -1,10 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 import torch
-from train.bench import ROOT, Bench
+from commands import printed, script
+from train.bench import Bench
 
+from snaketune import ROOT
 from snaketune.files import hash_file
 from snaketune.store.locks import Lock
 
@@ -22,7 +21,6 @@ def colossal_packages(pytestconfig):
     folder = pytestconfig.cache.mkdir(f"colossalai-{hash_file(pins)[:8]}")
     with Lock(folder / "lock"):
         if not (folder / "done").exists():
-            install = [ROOT / "scripts/environment.py", "--pins", pins, "--output", folder / "site"]
-            subprocess.run([sys.executable, *install], check=True)
+            printed(script("environment", "--pins", pins, "--output", folder / "site"))
             (folder / "done").touch()
     return folder / "site"

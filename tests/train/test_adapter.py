@@ -1,17 +1,16 @@
 import json
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 import yaml
+from commands import script
 from packaging.version import Version
 from peft import PeftModel
 from safetensors.torch import load_file
 from train import reference, toys
-from train.bench import ROOT, adapter, rows
+from train.bench import adapter, rows
 from train.reference import divergence, plain
 
 from snaketune.builtin.tiny_deepseek import tensor_specs
@@ -24,11 +23,6 @@ from snaketune.train.launch import launch_training
 from snaketune.train.spec import Spec
 
 pytestmark = pytest.mark.xdist_group("layouts")
-
-
-def script(name, *arguments):
-    command = [sys.executable, ROOT / f"scripts/{name}.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe", "llama", "gpt2"])

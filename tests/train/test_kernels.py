@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 from torch.nn.functional import silu
-from train.bench import ROOT, error
+from train.bench import error
 
+from snaketune import ROOT
 from snaketune.train import attention, fp8, fusion, gating, own_attention
 from snaketune.train.fp8 import FP8, dequantise
 from snaketune.train.groups import Groups

@@ -5,19 +5,10 @@ from pathlib import Path
 import pytest
 from train import toys
 
+from benchmarks.model_sizes import LLAMA_8B
 from snaketune.models.anatomy import Anatomy
 from snaketune.train.memory import GIB, USABLE_SHARE, Fit, Memory
 from snaketune.train.spec import Spec
-
-LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 
 
 def memory(dropout=0.0, **train):
@@ -25,7 +16,7 @@ def memory(dropout=0.0, **train):
     lora = {"rank": 16, "dropout": dropout}
     job = toys.make_job(Path(), Path(), Path(), precision="bf16", lora=lora, **settings)
     return Memory(
-        Spec.from_job(job), Anatomy(LLAMA), is_fp8=False, is_compiled=True, is_hopper=True
+        Spec.from_job(job), Anatomy(LLAMA_8B), is_fp8=False, is_compiled=True, is_hopper=True
     )
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from train import toys
 
+from benchmarks.model_sizes import R1
 from snaketune.config.loading import load_config
 from snaketune.data.samples import Samples, SampleWriter
 from snaketune.errors import UserError
@@ -15,8 +16,6 @@ from snaketune.train.groups import Groups
 from snaketune.train.packing import pack
 from snaketune.train.schedule import Schedule
 from snaketune.train.spec import Spec
-
-R1 = {"model_type": "deepseek_v3", "n_routed_experts": 256, "num_hidden_layers": 61}
 
 
 def schedule(samples, **train):

@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from snaketune.files import read_json
+
 FP8 = torch.float8_e4m3fn
 INDEX = "model.safetensors.index.json"
 
@@ -57,10 +59,6 @@ def load(folder):
     for path in sorted(folder.glob("*.safetensors")):
         tensors.update(load_file(path))
     return tensors
-
-
-def read_json(path):
-    return json.loads(path.read_text())
 
 
 def edit_json(path, **changes):

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import printed, script
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from weights import folders
-from weights.folders import INDEX, load, read_json, same_bits, write_model
+from weights.folders import INDEX, load, same_bits, write_model
 
+from snaketune.files import read_json
 from snaketune.weights.cast import cast
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.formats import is_fp8
 from snaketune.weights.merge import merge
-
-SCRIPT = Path(__file__).parents[2] / "scripts" / "cast.py"
 
 
 @pytest.mark.parametrize("compiler", ["cc", "false", "no-such-compiler"])
@@ -27,7 +27,7 @@ def test_the_cast_equals_deepseeks_kernel_bit_for_bit(compiler, tmp_path, monkey
     inputs = {name: tensor for name, tensor in golden.items() if "expected" not in name}
     write_model(tmp_path / "in", inputs, folders.block_config())
     flags = ["--input-fp8-hf-path", tmp_path / "in", "--output-bf16-hf-path", tmp_path / "out"]
-    subprocess.run([sys.executable, SCRIPT, *flags], check=True)
+    printed(script("cast", *flags))
     written = load(tmp_path / "out")
     assert written.keys() == expected.keys() and len(expected) == 6
     assert all(same_bits(written[name], expected[name]) for name in expected)

@@ -1,31 +1,29 @@
 """Workers, parts, resuming, and R1's real counts."""
 
-import math
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from commands import is_running, script_words
 from safetensors.torch import save_file
 from weights import folders
-from weights.folders import INDEX, contents, read_json
+from weights.folders import INDEX, contents
 
-from snaketune import files
-from snaketune.builtin.tiny_deepseek import tensor_specs
+from benchmarks.model_sizes import deepseek_shards
+from snaketune import ROOT, files
 from snaketune.errors import UserError
+from snaketune.files import read_json
 from snaketune.job import Job
 from snaketune.weights import cast, merge, shards, workers
 from snaketune.weights.checkpoint import Checkpoint, write_index
-from snaketune.weights.tensor_file import FP8, Spec, header_bytes
+from snaketune.weights.tensor_file import header_bytes
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
 SHAPE = (1000, 1100)
 SETTINGS = {"dtype": "bf16", "rounding": "stochastic", "seed": 0}
 
@@ -133,7 +131,7 @@ def test_disk_space_is_checked_first_and_only_for_what_is_missing(inputs, tmp_pa
 
 def test_a_write_that_the_system_refuses_names_the_file_and_leaves_no_part(inputs, tmp_path):
     flags = ["--input-fp8-hf-path", inputs["base"], "--output-bf16-hf-path", tmp_path / "out"]
-    limited = ["bash", "-c", 'ulimit -f 1000; exec "$@"', "-", sys.executable, SCRIPTS / "cast.py"]
+    limited = ["bash", "-c", 'ulimit -f 1000; exec "$@"', "-", *script_words("cast")]
     result = subprocess.run([*limited, *flags], capture_output=True, text=True)
     assert result.returncode == 1 and "00001-of-00004.safetensors: File too large" in result.stderr
     assert not contents(tmp_path / "out")
@@ -156,13 +154,6 @@ if "--multiprocessing-fork" in sys.orig_argv:
 """
 
 
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.mark.parametrize("victim", ["command", "worker"])
 def test_after_a_kill_no_worker_lives_on_and_the_same_command_finishes(victim, tmp_path):
     tensors = folders.fp8_tensors("p", (2048, 2048))
@@ -170,9 +161,9 @@ def test_after_a_kill_no_worker_lives_on_and_the_same_command_finishes(victim, t
     base = folders.write_model(tmp_path / "in", layout, folders.block_config())
     output = tmp_path / "out"
     flags = ["--input-fp8-hf-path", base, "--output-bf16-hf-path", output, "--cores", "1"]
-    command = [sys.executable, SCRIPTS / "cast.py", *flags]
+    command = script_words("cast", *flags)
     (tmp_path / "sitecustomize.py").write_text(STALL)
-    stalling = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(SCRIPTS.parent)])}
+    stalling = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=stalling) as process:
         while not (records := list(output.glob(".snaketune/model-*.json"))):
             assert process.poll() is None
@@ -194,19 +185,9 @@ def test_after_a_kill_no_worker_lives_on_and_the_same_command_finishes(victim, t
     assert [folders.same_bits(t, expected) for t in folders.load(output).values()] == [True] * 3
 
 
-def write_sparse_model(folder, config, count=163):
+def write_sparse_model(folder, config):
     """Real headers and sizes, with holes for data."""
-    specs = []
-    for spec in tensor_specs(config):
-        specs.append(spec)
-        if spec.dtype == FP8:
-            grid = tuple(math.ceil(side / 128) for side in spec.shape)
-            specs.append(Spec(f"{spec.name}_scale_inv", "F32", grid))
-    total, before, layout = sum(spec.size for spec in specs), 0, {}
-    for spec in specs:
-        name = f"model-{before * count // total + 1:05}-of-{count:06}.safetensors"
-        layout.setdefault(name, []).append(spec)
-        before += spec.size
+    layout = deepseek_shards(config, 163)
     for name, held in layout.items():
         with (folder / name).open("wb") as file:
             file.truncate(file.write(header_bytes(held)) + sum(spec.size for spec in held))

@@ -6,9 +6,10 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 from weights import folders
-from weights.folders import load, read_json, same_bits
+from weights.folders import load, same_bits
 
 from snaketune.errors import UserError
+from snaketune.files import read_json
 from snaketune.weights.cast import cast
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.merge import merge

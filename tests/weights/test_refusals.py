@@ -1,10 +1,9 @@
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from commands import script
 from weights import folders
 from weights.folders import INDEX, edit_json, write_adapter, write_model
 
@@ -193,10 +192,9 @@ def test_no_input_and_no_other_model_is_written_over(tmp_path):
 
 
 def test_the_command_prints_one_message_and_no_traceback(tmp_path):
-    script = Path(__file__).parents[2] / "scripts" / "merge.py"
     base = base_model(tmp_path / "modèle $(one) [1]")
     flags = ["--base", base, "--adapter", base, "--output", tmp_path / "out"]
-    result = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
+    result = script("merge", *flags)
     assert result.returncode == 1
     assert result.stderr.startswith(f"error: {base} has no adapter_config.json.")
     assert result.stderr.count("\n") == 1

@@ -1,8 +1,9 @@
 import pytest
 import torch
 from weights import folders
-from weights.folders import load, read_json, same_bits, write_adapter, write_model
+from weights.folders import load, same_bits, write_adapter, write_model
 
+from snaketune.files import read_json
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.merge import merge
 

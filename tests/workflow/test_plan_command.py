@@ -2,48 +2,26 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
-from workflow.work_folder import ROOT, TINY, WorkFolder
+from commands import printed, script
+from workflow.work_folder import TINY, WorkFolder
 
+from benchmarks.model_sizes import R1
+from snaketune import ROOT
 from snaketune.builtin.tiny_deepseek import CONFIG
-
-R1 = CONFIG | {
-    "vocab_size": 129_280,
-    "hidden_size": 7168,
-    "intermediate_size": 18_432,
-    "moe_intermediate_size": 2048,
-    "num_hidden_layers": 61,
-    "first_k_dense_replace": 3,
-    "num_attention_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "n_routed_experts": 256,
-    "num_experts_per_tok": 8,
-}
 
 
 def plan(folder, config, *flags):
-    command = [sys.executable, ROOT / "scripts/plan.py", "--configfile", config, *flags]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return printed(script("plan", "--configfile", config, *flags, cwd=folder))
 
 
 @pytest.fixture
 def locked(hub, tmp_path):
     """A work folder whose lock gives R1 its true 689 GB, with a Hub that is no longer needed."""
-    hub.publish(
-        "deepseek-ai/DeepSeek-R1", {"config.json": json.dumps(R1), "model.safetensors": "w" * 77}
-    )
-    for repo in ("AI-MO/NuminaMath-TIR", "HuggingFaceH4/MATH-500"):
-        hub.publish(repo, {"train.jsonl": repo, "test.jsonl": f"{repo} test"}, "datasets")
-    hub.publish("openai/gsm8k", {"main/test-00000-of-00001.parquet": "gsm8k"}, "datasets")
+    files = {"config.json": json.dumps(CONFIG | R1), "model.safetensors": "w" * 77}
+    hub.publish("deepseek-ai/DeepSeek-R1", files)
+    hub.publish_preset_data()
     plan(tmp_path, ROOT / "config/deepseek-r1.yaml")
     lock = tmp_path / "snaketune.lock"
     lock.write_text(re.sub(r'"size": 77\b', '"size": 689000000000', lock.read_text()))

@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import yaml
 from sources.fake_hub import folder_files
 from train.toys import write_model
-from workflow.work_folder import ROOT, TINY, WorkFolder
+from workflow.work_folder import TINY, WorkFolder
 
+from snaketune import ROOT
 from snaketune.builtin.tiny_deepseek import CONFIG, tensor_specs
 from snaketune.config.loading import load_config, load_config_file
 from snaketune.errors import UserError
@@ -91,11 +90,6 @@ def test_redoing_a_stage_with_nothing_to_do_still_redoes_its_followers(tmp_path,
     assert ("prepare" in redone) == (stage == "download")
 
 
-def test_planning_imports_neither_torch_nor_snakemake():
-    code = "import sys, snaketune.plan.invocation; print({'torch', 'snakemake'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
 def test_training_keeps_its_key_in_every_release():
     """A change here would make each user train again. It needs a reason as large."""
     assert plan().step("train").product == "train-ce97a04acf2b6b8dafe5"
@@ -152,15 +146,9 @@ def publish_r1_sized(hub):
     hub.publish("deepseek-ai/DeepSeek-R1", files | {shard: shard for shard in shards})
 
 
-def publish_data(hub):
-    for repo in ("AI-MO/NuminaMath-TIR", "HuggingFaceH4/MATH-500"):
-        hub.publish(repo, {"train.jsonl": repo, "test.jsonl": f"{repo} test"}, "datasets")
-    hub.publish("openai/gsm8k", {"main/test-00000-of-00001.parquet": "gsm8k"}, "datasets")
-
-
 def test_the_r1_preset_shows_its_whole_dag_in_the_first_dry_run(hub, tmp_path):
     publish_r1_sized(hub)
-    publish_data(hub)
+    hub.publish_preset_data()
     jobs = WorkFolder(tmp_path, ROOT / "config/deepseek-r1.yaml").jobs("all", "-n")
     expected = {"cast_shards": 8, "environment": 1, "train_adapter": 1, "merge_shards": 8}
     assert jobs.items() >= (expected | {"generate": 6}).items()
@@ -169,7 +157,7 @@ def test_the_r1_preset_shows_its_whole_dag_in_the_first_dry_run(hub, tmp_path):
 
 
 def test_the_dense_preset_has_no_cast_and_trains_in_bf16(hub):
-    publish_data(hub)
+    hub.publish_preset_data()
     config = load_config_file(ROOT / "config/llama-8b.yaml")
     files = {"config.json": '{"model_type": "llama"}', "model.safetensors": "weights"}
     hub.publish(config.model.source, files)

@@ -1,9 +1,8 @@
 """A published model from the Hub, on GSM8K."""
 
-import json
-
 import torch
 import yaml
+from json_lines import read_rows
 from peft import PeftModel
 from train.reference import divergence, plain
 from transformers import AutoTokenizer
@@ -30,7 +29,7 @@ def test_a_slice_of_gsm8k_reaches_its_report_and_the_merge_keeps_the_adapter(rea
     assert summary["validation_loss_end"] < summary["validation_loss_start"]
 
     [base] = (path.parent for path in tmp_path.glob("store/download-*/output/model.safetensors"))
-    row = json.loads(test.read_text().splitlines()[0])
+    row = read_rows(test)[0]
     text = AutoTokenizer.from_pretrained(results / "merged")(row["question"] + row["answer"])
     tokens = torch.tensor([text.input_ids])
     adapted = PeftModel.from_pretrained(plain(base), results / "adapter")

@@ -5,9 +5,10 @@ import shutil
 import subprocess
 
 import pytest
-from cluster.installed import need_slurm
-from workflow.work_folder import ROOT, WorkFolder
+from installed import need_slurm
+from workflow.work_folder import WorkFolder
 
+from snaketune import ROOT
 from snaketune.cluster import local_cluster
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -33,9 +34,7 @@ TWO_NODES = "cluster={nodes: 2, gpus_per_node: 2, device: cpu, ranks_per_node: %
 def checkout(tmp_path_factory):
     need_slurm()
     work = WorkFolder(tmp_path_factory.mktemp("checkout"), "run.yaml")
-    for name in ("rules", "scripts", "snaketune", "envs", "config", "slurm"):
-        shutil.copytree(ROOT / name, work.path / name)
-    shutil.copy(ROOT / "Snakefile", work.path)
+    work.copy_checkout()
     (work.path / "slurm/site.yaml").write_text(SITE)
     cluster = tmp_path_factory.mktemp("cluster")
     with pytest.MonkeyPatch.context() as patch:

@@ -2,17 +2,16 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import yaml
+from commands import printed, script
 from report.browser import chromium, listed, opened
 from safetensors.numpy import load_file
-from workflow.work_folder import ROOT, TINY, WorkFolder
+from workflow.work_folder import TINY, WorkFolder
 
 from snaketune.files import hash_file
 from snaketune.store.product import Product
@@ -48,11 +47,6 @@ def ran(tmp_path_factory):
     return SimpleNamespace(
         store=store, ours=ours, theirs=theirs, first=first, reports=reports, rest=rest
     )
-
-
-def script(name, *arguments):
-    command = [sys.executable, ROOT / f"scripts/{name}.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_a_run_that_diverges_stops_no_other_and_leaving_it_out_costs_only_the_page(ran):
@@ -124,8 +118,9 @@ def test_the_page_leads_to_each_report_whose_config_repeats_the_run(ran, tmp_pat
 
 
 def test_the_commands_summarise_a_sweep_and_compare_runs_of_two_folders(ran, tmp_path):
-    assert "  four: base 0/3" in script("report", "--summary", ran.ours.results("s"))
+    assert "  four: base 0/3" in printed(script("report", "--summary", ran.ours.results("s")))
     runs = (ran.ours.results("s_two & co"), ran.theirs.results("alone"))
-    script("sweep", *runs, "--output", tmp_path / "page.html")
+    printed(script("sweep", *runs, "--output", tmp_path / "page.html"))
     assert "2 runs, which differ in train.max_steps" in (tmp_path / "page.html").read_text()
-    assert script("card", runs[1], "adapter") == (runs[1] / "adapter/README.md").read_text()
+    card = printed(script("card", runs[1], "adapter"))
+    assert card == (runs[1] / "adapter/README.md").read_text()

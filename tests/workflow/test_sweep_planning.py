@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 import yaml
-from workflow.work_folder import ROOT, TINY
+from workflow.work_folder import TINY
 
+from snaketune import ROOT
 from snaketune.config.loading import load_config_file
 from snaketune.config.origins import read_yaml
 from snaketune.config.runs import load_runs

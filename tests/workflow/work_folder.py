@@ -2,11 +2,12 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from snaketune import ROOT
+
 TINY = ROOT / "config/tiny-deepseek.yaml"
 AFTER_MERGE = {"generate": 1, "grade": 1, "validate": 1, "compare": 1}
 AFTER_MERGE |= {"report_page": 1, "card_folders": 1}
@@ -17,6 +18,11 @@ class WorkFolder:
     def __init__(self, path, config=TINY):
         self.path, self.config = path, config
         path.mkdir(exist_ok=True)
+
+    def copy_checkout(self):
+        for name in ("rules", "scripts", "snaketune", "envs", "config", "slurm", "containers"):
+            shutil.copytree(ROOT / name, self.path / name)
+        shutil.copy(ROOT / "Snakefile", self.path)
 
     def attempt(self, *arguments, how=("--cores", "2")):
         """The exit status and all that was printed."""

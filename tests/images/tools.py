@@ -1,27 +1,20 @@
-"""What the image tests find on this machine."""
+"""Find and run the container tools."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from installed import need_image_tools
 
 RUNTIMES = ["apptainer", "enroot", "pyxis"]
 SLOW = [pytest.mark.slow, pytest.mark.xdist_group("images")]
 
 
-def need(*programs):
-    """For what envs/install-images.sh installs, so that CI never skips."""
-    if missing := [name for name in programs if not shutil.which(name)]:
-        reason = f"{', '.join(missing)} not found: see envs/install-images.sh"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
 def need_runtime(name):
     """No distribution packages enroot or pyxis, so they may be missing even in CI."""
     if name == "apptainer":
-        need(name)
+        need_image_tools(name)
     elif not shutil.which("enroot"):
         pytest.skip("enroot is not installed")
     elif name == "pyxis" and not pyxis_plugin():

@@ -1,0 +1,56 @@
+"""Published models' sizes, and how DeepSeek spreads its tensors over shards."""
+
+import math
+from typing import Any
+
+from snaketune.builtin.tiny_deepseek import tensor_specs
+from snaketune.weights.tensor_file import FP8, Spec
+
+LLAMA_8B: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_theta": 500_000.0,
+}
+R1_WIDTHS: dict[str, Any] = {
+    "hidden_size": 7168,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+R1 = R1_WIDTHS | {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129_280,
+    "intermediate_size": 18_432,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+}
+
+
+def deepseek_shards(config: dict[str, Any], count: int) -> dict[str, list[Spec]]:
+    """Files of about equal size, named as R1's are, with each scale beside its weight."""
+    specs = list(tensor_specs(config))
+    total, before = sum(spec.size for spec in specs), 0
+    layout: dict[str, list[Spec]] = {}
+    for spec in specs:
+        name = f"model-{before * count // total + 1:05}-of-{count:06}.safetensors"
+        layout.setdefault(name, []).append(spec)
+        if spec.dtype == FP8:
+            grid = tuple(math.ceil(side / 128) for side in spec.shape)
+            layout[name].append(Spec(f"{spec.name}_scale_inv", "F32", grid))
+        before += spec.size
+    return layout

@@ -1,0 +1,23 @@
+"""A test skips where a program is missing, except in CI, which installs them all."""
+
+import os
+import shutil
+
+import pytest
+
+from snaketune.cluster import local_cluster
+
+
+def lacking(what, installer):
+    reason = f"{what} not found: run envs/install-{installer}.sh"
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_slurm():
+    if missing := local_cluster.missing_programs():
+        lacking(", ".join(missing), "slurm")
+
+
+def need_image_tools(*programs):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        lacking(", ".join(missing), "images")

@@ -163,7 +163,9 @@ def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
         as_on_hopper(monkeypatch.setattr)
     precision = "bf16" if HAS_GPU else "fp32"
     job = bench.job(kind, tmp_path, precision=precision, activation_checkpointing=True)
-    network = TorchEngine(Spec.from_job(job), DEVICE).network.train()
+    spec = Spec.from_job(job)
+    # The loop gives the adapter its first values.
+    network = Loop(spec, TorchEngine(spec, DEVICE)).engine.network.train()
     (batch,) = pack(Samples(bench.samples / "train"), range(9), 999)
     hidden = network.model.embed_tokens(batch.tokens.to(DEVICE)).requires_grad_()
     rotation = network.model.rotary_emb(hidden, batch.positions.to(DEVICE))

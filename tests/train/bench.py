@@ -62,15 +62,15 @@ class Bench:
             expected.validation_loss, abs=1e-4
         )
 
-    def assert_matches_in_bf16(self, kind, output):
+    def assert_matches_in_bf16(self, kind, output, compiled=False):
         """Shared and routed weights apart, since a wrong reduction scales only one kind."""
         expected, found = self.reference(kind), {}
         for file in output.glob("gradients-1-*"):
             found |= load_file(file)
         assert set(found) == set(expected.gradients[1])
-        # Two of this model's tokens are near a tie between experts. A GPU's rounding tips both,
-        # which alone brings the cosine to 0.95. The starved model keeps the higher bar.
-        least_cosine = 0.9 if kind == "deepseek_v3" and torch.cuda.is_available() else 0.97
+        # Two of this model's tokens are near a tie between experts. The compiled layers' rounding
+        # tips both, which alone brings the cosine to 0.95. The starved model keeps the higher bar.
+        least_cosine = 0.9 if kind == "deepseek_v3" and compiled else 0.97
         for routed in {".experts." in name for name in found}:
             names = [name for name in found if (".experts." in name) == routed]
             ours = torch.cat([found[name].flatten() for name in names])

@@ -147,7 +147,10 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
     settings = {"activation_checkpointing": recomputes, "tokens_per_pass": 48}
     precision = "bf16" if HAS_GPU else "fp32"
     recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, precision=precision, **settings))
-    (bench.assert_matches_in_bf16 if HAS_GPU else bench.assert_matches)(kind, tmp_path)
+    if HAS_GPU:
+        bench.assert_matches_in_bf16(kind, tmp_path, compiled=True)
+    else:
+        bench.assert_matches(kind, tmp_path)
     assert not counters["graph_break"]
     assert graphs[0] == graphs[-1]
     # The starved model has the other one's shapes, and may find its graphs.

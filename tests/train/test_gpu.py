@@ -65,4 +65,4 @@ def test_compiled_ranks_with_fp8_experts_match_the_reference(bench, tmp_path):
     }
     bench.launch(list(jobs.values()), 4)
     for kind, job in jobs.items():
-        bench.assert_matches_in_bf16(kind, job.output)
+        bench.assert_matches_in_bf16(kind, job.output, compiled=True)

@@ -22,8 +22,9 @@ def die_with_parent() -> None:
     def watch() -> None:
         if spawner:
             spawner.join()
-        while not spawner and os.getppid() == parent:
-            time.sleep(0.1)
+        else:
+            while os.getppid() == parent:
+                time.sleep(0.1)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

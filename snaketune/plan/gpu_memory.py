@@ -11,7 +11,7 @@ from snaketune.store.step import Step
 from snaketune.train.memory import GIB, USABLE_SHARE, Memory
 from snaketune.train.spec import Layout, Spec
 
-# In GiB, as CUDA reports them.
+# Hopper cards, in GiB as CUDA reports them.
 CARDS = {"h100": 79.2, "h200": 139.8}
 _MOST_GPUS = 512
 _WHOLE = Layout(shard=1, experts=1, pipeline=1, zero=0)
@@ -33,7 +33,8 @@ def describe_memory(
         yield "  No estimate of memory: the model is of no family that snaketune knows."
         return
     for name, gib in cards.items():
-        memory = _memory(spec, shape, model, gib)
+        is_hopper = name in CARDS
+        memory = _memory(spec, shape, model, is_hopper)
         fit = memory.fit(gib * GIB, longest, longest)
         peak = memory.peak(fit, longest)
         activations = peak - memory.weights - memory.adapter
@@ -48,27 +49,29 @@ def describe_memory(
             f"passes of {fit.tokens_per_pass:,} tokens, {fit.recomputed_layers} layers recomputed"
         )
         if not fits:
-            yield f"    {_smallest_that_fits(spec, shape, model, gib, longest)}"
+            yield f"    {_smallest_that_fits(spec, shape, model, gib, is_hopper, longest)}"
 
 
-def _memory(spec: Spec, shape: Anatomy, model: Model, gib: float) -> Memory:
+def _memory(spec: Spec, shape: Anatomy, model: Model, is_hopper: bool) -> Memory:
     by_default = spec.engine == "torch" and spec.precision == "bf16"
     is_compiled = by_default if spec.compile is None else spec.compile
-    return Memory(spec, shape, model.is_fp8, is_compiled, is_hopper=gib in CARDS.values())
+    return Memory(spec, shape, model.is_fp8, is_compiled, is_hopper)
 
 
 def _fits(peak: int, gib: float) -> bool:
     return peak <= USABLE_SHARE * gib * GIB
 
 
-def _smallest_that_fits(spec: Spec, shape: Anatomy, model: Model, gib: float, longest: int) -> str:
+def _smallest_that_fits(
+    spec: Spec, shape: Anatomy, model: Model, gib: float, is_hopper: bool, longest: int
+) -> str:
     defaults = dict.fromkeys(("tokens_per_pass", "activation_checkpointing", "frozen_weights"))
     experts = max((m.copies for layer in shape.layers for m in layer.routed), default=1)
     for gpus in (2**power for power in range(_MOST_GPUS.bit_length())):
         key = "experts" if experts % gpus == 0 else "shard"
         layout = replace(_WHOLE, **{key: gpus})
         other = replace(spec, engine="torch", parallel=layout, fp8_compute=False, **defaults)  # type: ignore[arg-type]
-        memory = _memory(other, shape, model, gib)
+        memory = _memory(other, shape, model, is_hopper)
         if _fits(memory.peak(memory.fit(gib * GIB, longest, longest), longest), gib):
             return (
                 f"The torch engine's defaults fit {gpus} of them, with "

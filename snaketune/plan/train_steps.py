@@ -16,10 +16,7 @@ from snaketune.plan.sources import Model
 from snaketune.store.claims import RESULTS
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Made, Step
-from snaketune.weights.formats import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-)
+from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 TRAIN_VERSION = 1
 ENVIRONMENT_VERSION = 1

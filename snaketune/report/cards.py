@@ -11,7 +11,8 @@ from snaketune.config.training import TrainConfig
 from snaketune.report import findings
 from snaketune.report.templating import setting
 
-_TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in TrainConfig().options()]
+_OPTIONS = TrainConfig().options()
+_TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in _OPTIONS]
 _LOADERS = {
     "adapter": ("peft", "AutoPeftModelForCausalLM"),
     "merged": ("transformers", "AutoModelForCausalLM"),

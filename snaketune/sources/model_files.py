@@ -7,12 +7,7 @@ from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.files import is_inside
-from snaketune.weights.formats import (
-    ADAPTER_CONFIG,
-    INDEX,
-    MODELOPT_CONFIG,
-    SINGLE_FILE,
-)
+from snaketune.weights.formats import ADAPTER_CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE
 
 _TOKENIZER_PATTERNS = (
     "config.json",

@@ -21,10 +21,7 @@ from snaketune.train.experts import StackedLinear
 from snaketune.train.lora import Update, adapt_linear
 from snaketune.train.schedule import seed_for
 from snaketune.train.spec import Spec
-from snaketune.weights.formats import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-)
+from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _PREFIX = "base_model.model."
 _ROUTERS = {"gate", "router", "shared_expert_gate"}

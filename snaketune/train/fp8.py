@@ -12,9 +12,9 @@ from torch.nn.functional import linear
 
 from snaketune.train.fusion import fusion_is_on, has_own_kernels, is_hopper
 from snaketune.train.groups import Groups, copies
+from snaketune.weights.floats import FP8_MAX
 
 FP8 = torch.float8_e4m3fn
-_LARGEST = 448.0
 _WIDEST_ROW = 2**15
 # The scaled matmul takes no other sizes.
 COMPUTE_ALIGNMENT = 16
@@ -66,8 +66,8 @@ def dequantise(codes: torch.Tensor, scales: torch.Tensor, height: int, width: in
 
 def quantise(x: torch.Tensor) -> Rounded:
     exact = x.float()
-    scales = (exact.abs().amax(dim=-1, keepdim=True) / _LARGEST).clamp(min=1e-30)
-    return (exact / scales).clamp(-_LARGEST, _LARGEST).to(FP8), scales
+    scales = (exact.abs().amax(dim=-1, keepdim=True) / FP8_MAX).clamp(min=1e-30)
+    return (exact / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8), scales
 
 
 def scaled_product(

@@ -124,10 +124,8 @@ class Memory:
         attention += self._dropped(layer.attention)
         mlp = 2 * hidden + self._inner(layer.dense, unfolded=3) + self._dropped(layer.dense)
         factor = 1 if self._is_compiled else _UNCOMPILED_FACTOR
-        routed = sum(m.used * hidden for m in layer.routed[:1]) + self._inner(
-            layer.routed, unfolded=5
-        )
-        routed += self._dropped(layer.routed)
+        routed = sum(m.used * hidden for m in layer.routed[:1])
+        routed += self._inner(layer.routed, unfolded=5) + self._dropped(layer.routed)
         return int(factor * attention), int(factor * mlp) + routed
 
     def _inner(self, mlp: list[Matrix], unfolded: int) -> int:

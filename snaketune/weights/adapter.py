@@ -8,10 +8,7 @@ from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.weights.checkpoint import read_object
-from snaketune.weights.formats import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-)
+from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snaketune.weights.tensor_file import Stored, read_header
 
 FLOATS = {"F32", "BF16", "F16"}

@@ -10,10 +10,7 @@ import numpy as np
 from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
-from snaketune.weights.formats import (
-    INDEX,
-    SINGLE_FILE,
-)
+from snaketune.weights.formats import INDEX, SINGLE_FILE
 from snaketune.weights.tensor_file import DTYPES, FP8, Spec, Stored, read_header
 from snaketune.weights.weight import Blocks, Scale, Weight
 

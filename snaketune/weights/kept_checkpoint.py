@@ -6,10 +6,7 @@ from pathlib import Path
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing
 from snaketune.store.checkpoints import RECORD, SavedSteps
-from snaketune.weights.formats import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-)
+from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snaketune.weights.tensor_file import header_bytes, read_header
 
 

@@ -8,9 +8,7 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
 from snaketune.weights.checkpoint import read_object
-from snaketune.weights.formats import (
-    ADAPTER_CONFIG,
-)
+from snaketune.weights.formats import ADAPTER_CONFIG
 
 SUFFIXES = {".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"}
 STATS = "merge_stats.json"

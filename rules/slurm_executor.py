@@ -25,6 +25,7 @@ from snaketune.cluster.watch import Decision, Watch
 from snaketune.errors import UserError
 from snaketune.store.plan import Plan
 from snaketune.store.redo import with_redo_advice
+from snaketune.store.runner import is_reused
 
 LONGEST_PAUSE_SECONDS = 30
 
@@ -79,6 +80,9 @@ class WatchfulExecutor(Executor):
             if others:
                 watch.wait_for(others)
                 self.report_job_submission(SubmittedJobInfo(job, others[0], aux={}))
+                return
+            if is_reused(self._plan, self._plan.step(job.wildcards.step)):
+                self._act(SubmittedJobInfo(job, aux={}), Decision("done"))
                 return
             watch.before_submitting()
             # The base class names every job after the run.

@@ -46,7 +46,7 @@ def main() -> None:
         dropped_claims = [
             path for folder in gone for path in garbage.claims_to_forget(store, folder)
         ]
-        uses = garbage.find_uses(store, gone, used_by_jobs(store))
+        uses = garbage.find_uses(store, dropped_claims, used_by_jobs(store))
         found = list(garbage.find_garbage(store, uses))
         chosen = [item for item in found if item.group in groups]
         show(store, uses, found, chosen)
@@ -67,6 +67,8 @@ def show(store: Path, uses: garbage.Uses, found: list[Item], chosen: list[Item])
     for folder, is_seen in uses.folders.items():
         unseen = "  (not found from here, so its runs are kept; if it is gone, use --forget)"
         print(f"  {folder}{'' if is_seen else unseen}")
+    for folder in sorted(uses.moved):
+        print(f"  a folder that was {folder}  (its runs are kept; if it is gone, use --forget)")
     if uses.unfinished:
         print("\nNot finished, so all that they use is kept:")
     for results in sorted(uses.unfinished):

@@ -23,14 +23,13 @@ from snaketune.plan.graph import Graph
 from snaketune.plan.results import Results
 from snaketune.plan.schedule import Request, schedule
 from snaketune.plan.sweep import build_runs
-from snaketune.store.claims import claim
+from snaketune.store.claims import RUNS, claim, own_folder_id
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
 from snaketune.store.survey import Survey
 
 log = logging.getLogger(__name__)
 
-RUNS = Path(".snakemake/snaketune")
 # Snakemake parses the Snakefile again inside each Slurm job, which finds the plan through this.
 _PLAN_VARIABLE = "SNAKETUNE_PLAN"
 
@@ -87,6 +86,7 @@ class Invocation:
                 self.freeze()
 
     def freeze(self) -> None:
+        own_folder_id()
         self._plan.write(self._plan_file)
 
     def _running(self, graph: Graph, run: Folder) -> list[str]:

@@ -8,8 +8,7 @@ from snaketune.cluster import slurm
 from snaketune.cluster.takeover import job_name
 from snaketune.errors import UserError
 from snaketune.files import read_json
-from snaketune.plan.invocation import RUNS
-from snaketune.store.claims import read_claims
+from snaketune.store.claims import RUNS, read_claims
 from snaketune.store.product import Product
 from snaketune.store.step import Step
 

@@ -1,15 +1,19 @@
 """`results/<name>/`: links into the store, and the resolved config."""
 
+import itertools
 import logging
 import os
 import re
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from snaketune.errors import UserError
-from snaketune.files import replace_link, write_text
-from snaketune.store.claims import RESULTS
+from snaketune.files import read_json, replace_link, write_text
+from snaketune.store.claims import RESULTS, RUNS
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
 from snaketune.store.redo import with_redo_advice
@@ -19,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # Every link that a run or a sweep can have. A user's own links are left alone.
 _OWN_LINK = re.compile(r"adapter(-step-\d+)?|merged|export|(metrics|sweep)\.json|report\.html")
+_PREVIOUS = re.compile(r"previous(-\d+)?")
+CONFIG = "config.yaml"
 
 
 class Results:
@@ -35,25 +41,66 @@ class Results:
                 )
 
     def is_current(self) -> bool:
-        config = self.folder / "config.yaml"
-        if not config.is_file() or config.read_bytes() != self._config_text().encode():
+        found, links = self._found(self.folder), self._links()
+        if not links and any(map(Path.exists, found)):
+            return True
+        config = self.folder / CONFIG
+        if not config.is_file() or config.read_bytes() != _as_text(self._shown.config).encode():
             return False
-        return {path.name: str(path.readlink()) for path in self._found()} == self._links()
+        return {path.name: str(path.readlink()) for path in found} == links
 
     def update(self) -> None:
-        """Link what is valid for this config and nothing else, so that two runs never mix."""
+        """Link what is valid for this config and nothing else, so that two runs never mix.
+
+        Earlier results stay until there is a new one to show, and are then kept in previous/
+        until each has its replacement.
+        """
         self.check_replaceable()
         if self.is_current():
             return
         links = self._links()
-        for path in self._found():
-            path.unlink(missing_ok=True)
-        write_text(self.folder / "config.yaml", self._config_text())
+        if self._awaits_replacement(self.folder, links):
+            self._keep_as_previous()
+        self._clear(self.folder)
+        write_text(self.folder / CONFIG, _as_text(self._shown.config))
         for name, target in links.items():
             replace_link(self.folder / name, target)
+        for folder in self.folder.iterdir():
+            is_ours = _PREVIOUS.fullmatch(folder.name) and not folder.is_symlink()
+            if is_ours and self._found(folder) and not self._awaits_replacement(folder, links):
+                self._clear(folder)
+                # It stays if the user has put something there.
+                with suppress(OSError):
+                    folder.rmdir()
 
-    def _found(self) -> list[Path]:
-        links = filter(Path.is_symlink, self.folder.glob("*"))
+    def _awaits_replacement(self, folder: Path, links: dict[str, str]) -> bool:
+        # An export is made only on request, so a finished run need not have one.
+        awaited = self._shown.links.keys() - links.keys() - {"export"}
+        return any(path.name in awaited and path.exists() for path in self._found(folder))
+
+    def _keep_as_previous(self) -> None:
+        names = itertools.chain(["previous"], (f"previous-{n}" for n in itertools.count(2)))
+        kept = next(self.folder / name for name in names if not os.path.lexists(self.folder / name))
+        for path in self._found(self.folder):
+            replace_link(kept / path.name, Path("..", path.readlink()))
+        if (config := self.folder / CONFIG).is_file():
+            config.rename(kept / CONFIG)
+        log.info("The earlier results stay in %s until this run has finished.", kept)
+
+    def _clear(self, folder: Path) -> None:
+        for path in self._found(folder):
+            path.unlink(missing_ok=True)
+        if not (config := folder / CONFIG).is_file():
+            return
+        if _is_as_written(config):
+            config.unlink()
+        else:
+            when = time.strftime("%Y%m%d-%H%M%S")
+            kept = config.rename(self.folder / f"config-{when}-{os.urandom(2).hex()}.yaml")
+            log.info("%s may hold your edits, so it is kept as %s", config, kept.name)
+
+    def _found(self, folder: Path) -> list[Path]:
+        links = filter(Path.is_symlink, folder.glob("*"))
         return [p for p in links if p.name in self._shown.links or _OWN_LINK.fullmatch(p.name)]
 
     def _links(self) -> dict[str, str]:
@@ -66,8 +113,20 @@ class Results:
             if self._survey.is_valid(product)
         }
 
-    def _config_text(self) -> str:
-        return yaml.safe_dump(self._shown.config, sort_keys=False, allow_unicode=True)
+
+def _as_text(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def _is_as_written(config: Path) -> bool:
+    """Whether some run in this work folder had just this config."""
+    text = config.read_bytes()
+    for file in sorted(RUNS.glob("*/plan.json"), reverse=True):
+        with suppress(UserError):
+            plan = read_json(file)
+            if any(_as_text(each["config"]).encode() == text for each in (plan, *plan["runs"])):
+                return True
+    return False
 
 
 def link_run(plan: Plan, number: int) -> None:

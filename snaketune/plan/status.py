@@ -62,8 +62,10 @@ def _state(
         return "cached", []
     if damaged := product.damaged_files():
         return "partial", [f"{_short(damaged[0])} was changed or lost"]
-    if product.manifest():
-        return "missing", ["an input was rebuilt with other bytes"]
+    if survey.is_outdated(product.name):
+        return "missing", ["this snaketune corrects it"]
+    if product.sealed_as():
+        return "missing", ["runs again unless the bytes that it read are the same"]
     if failed := [attempt for attempt in latest if attempt["outcome"] == "failed"]:
         error = str(failed[-1]["error"]).strip().partition("\n")[0]
         return "failed", [error, f"log: {_short(product.log_file(failed[-1]['part']))}"]

@@ -49,16 +49,13 @@ def _sealed_files(job: Job) -> Iterator[tuple[str, Path, str]]:
     """Each file's name here, its place in its own product, and its hash."""
     for folder in FOLDERS:
         product, root = product_behind(job, folder), job.inputs[folder]
-        for name, entry in (product.manifest() or {})["files"].items():
+        for name, entry in (product.sealed_as() or {})["files"].items():
             source = product.output / name
             if source.is_relative_to(root) and source != root / CARD:
                 yield str(folder / source.relative_to(root)), source, entry["hash"]
 
 
 def _copy(source: Path, copy: Path) -> None:
-    # An edit that kept the size was not set aside for this repair, and must not be lost.
-    if copy.exists():
-        return
     copy.parent.mkdir(parents=True, exist_ok=True)
     partial = copy.with_name(copy.name + PARTIAL_SUFFIX)
     shutil.copyfile(source, partial)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from snaketune.errors import UserError
-from snaketune.files import hash_json, read_json, write_json
+from snaketune.files import hash_json, read_json, write_json, write_text
 from snaketune.store.locks import Lock
 from snaketune.store.plan import Plan
 from snaketune.store.product import product_at
@@ -17,6 +17,8 @@ from snaketune.store.step import Local
 
 FORMAT = 1
 RESULTS = Path("results")
+RUNS = Path(".snakemake/snaketune")
+_FOLDER_ID = RUNS / "folder-id"
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,29 @@ class Claim:
     """Other runs' products that the config names by path."""
     linked: list[str]
     """What the folder's results linked to, for whoever cannot see the folder."""
+    folder_id: str = ""
+    """Tells the folder from a later one at the same path."""
 
     def work_folder(self, store: Path) -> Path:
         return Path(os.path.normpath(store.resolve() / self.folder))
+
+    def is_in_place(self, store: Path) -> bool:
+        """False if another folder has taken the path. One that holds the store moves with it."""
+        return not Path(self.folder).is_absolute() or _id_of(Path(self.folder)) == self.folder_id
+
+
+def _id_of(folder: Path) -> str | None:
+    """Empty for a folder whose claims were made without one, and None for one that never ran."""
+    with suppress(OSError):
+        return (folder / _FOLDER_ID).read_text()
+    return "" if any((folder / RUNS).glob("*/plan.json")) else None
+
+
+def own_folder_id() -> str:
+    """Call it before the folder's first plan is written."""
+    if _id_of(Path()) is None:
+        write_text(_FOLDER_ID, os.urandom(8).hex())
+    return _id_of(Path()) or ""
 
 
 def claim(plan: Plan, results: Iterable[str]) -> ExitStack:
@@ -53,6 +75,7 @@ def claim(plan: Plan, results: Iterable[str]) -> ExitStack:
         results=sorted(results),
         borrowed=sorted({name for path in paths if (name := product_at(path, store))}),
         linked=sorted(linked_products(RESULTS, store)),
+        folder_id=own_folder_id(),
     )
     (RESULTS / ours.name).mkdir(parents=True, exist_ok=True)
     held = ExitStack()
@@ -83,7 +106,8 @@ def _record(ours: Claim, store: Path, held: ExitStack) -> None:
     for other in set(path.parent.glob("*.json")) - {path}:
         with suppress(UserError):
             theirs = _read(other)
-            if (theirs.folder, theirs.name) == (ours.folder, ours.name) and not is_running(other):
+            is_same_run = (theirs.folder, theirs.name) == (ours.folder, ours.name)
+            if is_same_run and theirs.is_in_place(store) and not is_running(other):
                 other.unlink()
 
 

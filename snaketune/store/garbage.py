@@ -10,16 +10,15 @@ from pathlib import Path
 
 from snaketune.errors import UserError
 from snaketune.store.claims import RESULTS, Claim, is_running, linked_products, read_claims
-from snaketune.store.locks import Lock
-from snaketune.store.product import Product, products_in, products_set_aside
+from snaketune.store.product import TRASH, Product, products_in, products_set_aside, trash_lock
 
 ON_REQUEST = {
     "cast": "of finished runs; cast again when a new run needs it",
     "download": "of finished runs; fetched again when a new run needs it",
     "checkpoints": "all but a finished run's last; `eval.checkpoints` needs them",
+    "edited": "unused, but it holds a file that you added or changed",
     "set-aside": "what was redone or repaired; it may hold your own edits",
 }
-_TRASH = ".trash"
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,17 @@ class Uses:
     """A job has these in use, or they are part of a run that is not finished."""
     folders: dict[Path, bool] = field(default_factory=dict)
     """The work folders that use the store, and whether each can be seen from here."""
+    moved: set[Path] = field(default_factory=set)
+    """Where a work folder stood before another took its place."""
     unfinished: set[Path] = field(default_factory=set)
     """The results folders of the runs that are not finished."""
 
 
 def find_uses(store: Path, forgotten: Collection[Path], queued: set[str]) -> Uses:
-    """`queued` holds what Slurm's jobs will build and read. A waiting job holds no lock."""
+    """`forgotten` holds claims' files, and `queued` what Slurm's jobs will build and read."""
     uses, claims = Uses(busy=set(queued)), read_claims(store)
-    folders = {claim.work_folder(store) for claim in claims.values()} - set(forgotten)
+    claims = {path: claim for path, claim in claims.items() if path not in forgotten}
+    folders = {claim.work_folder(store) for claim in claims.values()}
     for folder in sorted(folders | {Path.cwd()}):
         uses.folders[folder] = _add_links(uses, folder, store)
     for path, claim in claims.items():
@@ -76,9 +78,9 @@ def _is_seen(folder: Path) -> bool:
 
 def _add_claim(uses: Uses, claim: Claim, running: bool, store: Path) -> None:
     folder = claim.work_folder(store)
-    if not running and folder not in uses.folders:
-        return
-    if not uses.folders.get(folder):
+    if uses.folders[folder] and not claim.is_in_place(store):
+        uses.moved.add(folder)
+    if not (uses.folders[folder] and claim.is_in_place(store)):
         uses.needed.update(claim.linked, claim.results)
     elif not running and not (folder / RESULTS / claim.name).exists():
         return
@@ -103,7 +105,7 @@ def find_garbage(store: Path, uses: Uses) -> Iterator[Item]:
         if product.folder.is_symlink():
             continue  # Its files lie outside the store.
         if product.name not in uses.kept:
-            yield Item("unused", product.folder, product)
+            yield Item("edited" if product.is_edited() else "unused", product.folder, product)
         elif product.kind in ("cast", "download") and product.name not in uses.needed:
             yield Item(product.kind, product.folder, product)
         elif product.kind == "train" and product.name not in uses.busy:
@@ -144,7 +146,7 @@ def freed_bytes(folders: Iterable[Path]) -> Iterator[int]:
 def discard(item: Item, store: Path) -> bool:
     """Take it out of use by a rename, so that a kill leaves no half. False if a job has it."""
     # Beside the products: on a full disk, a new folder could not be made.
-    trash = store / f"{_TRASH}-{os.urandom(8).hex()}"
+    trash = store / f"{TRASH}-{os.urandom(8).hex()}"
     if item.product is None:
         item.path.rename(trash)
         return True
@@ -156,8 +158,8 @@ def discard(item: Item, store: Path) -> bool:
 
 def empty_trash(store: Path) -> int:
     """Delete what was discarded, by a killed gc too. Returns the bytes freed."""
-    with Lock(store / ".locks" / "trash"):
-        paths = list(store.glob(f"{_TRASH}-*"))
+    with trash_lock(store):
+        paths = list(store.glob(f"{TRASH}-*"))
         freed = sum(freed_bytes(paths))
         for path in paths:
             shutil.rmtree(path)
@@ -165,11 +167,14 @@ def empty_trash(store: Path) -> int:
 
 
 def claims_to_forget(store: Path, folder: Path) -> list[Path]:
-    found = [p for p, claim in read_claims(store).items() if claim.work_folder(store) == folder]
+    found = {
+        p: claim for p, claim in read_claims(store).items() if claim.work_folder(store) == folder
+    }
     if not found:
         raise UserError(f"--forget: {folder} is not a work folder of {store}. `gc` lists them.")
-    if _is_seen(folder) or any(map(is_running, found)):
+    gone = [p for p, claim in found.items() if not (_is_seen(folder) and claim.is_in_place(store))]
+    if not gone or any(map(is_running, gone)):
         raise UserError(
             f"--forget: {folder} is still there. To give up its runs, delete them in its results/."
         )
-    return found
+    return gone

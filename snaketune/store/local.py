@@ -1,21 +1,12 @@
 """Content hashes of users' own files."""
 
-import logging
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from snaketune.errors import UserError
-from snaketune.files import hash_file, hash_json, read_json, write_json
+from snaketune.files import hash_json
+from snaketune.store.hashes import hash_of
 from snaketune.store.step import Local
-
-log = logging.getLogger(__name__)
-
-# Smaller files are hashed every time. Larger ones only when the file system shows a change.
-REMEMBER_FROM_BYTES = 32 << 20
-# A file written this recently could change again within one tick of the file system's clock.
-SETTLED_AFTER_NS = 2 * 10**9
 
 
 def describe_local(path: Path, store: Path, files: list[str] | None = None) -> Local:
@@ -49,21 +40,6 @@ def visible_files(folder: Path) -> list[str]:
 
 def _hash(path: Path, store: Path) -> str:
     try:
-        status = path.stat()
+        return hash_of(path, store)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist, or is a link to nothing.") from None
-    if status.st_size < REMEMBER_FROM_BYTES:
-        return hash_file(path)
-    # No program can set ctime back, so an edit that restores mtime still shows.
-    signature = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-    note = store / ".hashes" / f"{hash_json(str(path.resolve()))}.json"
-    with suppress(UserError):
-        if (remembered := read_json(note))["signature"] == signature:
-            return str(remembered["hash"])
-    if status.st_size > 1 << 30:
-        log.info("Hashing %s, once", path)
-    settled = time.time_ns() - status.st_ctime_ns > SETTLED_AFTER_NS
-    digest = hash_file(path)
-    if settled:
-        write_json(note, {"signature": signature, "hash": digest})
-    return digest

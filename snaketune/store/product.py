@@ -3,8 +3,11 @@
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,12 +16,15 @@ from snaketune import __version__
 from snaketune.errors import UserError
 from snaketune.files import HASH_NAME, PARTIAL_SUFFIX, hash_file, hash_json, read_json, write_json
 from snaketune.store.checkpoints import SavedSteps
+from snaketune.store.hashes import has_hash, vouch_for
 from snaketune.store.locks import Lock
 from snaketune.store.step import Step
 
 FORMAT = 1
 _NAME = r"[a-z_]+-[0-9a-f]{20}"
 _SET_ASIDE = "set-aside"
+TRASH = ".trash"
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "math-verify", "huggingface_hub")
 
 
@@ -55,7 +61,7 @@ class Product:
         return records
 
     def manifest(self) -> dict[str, Any] | None:
-        """The manifest, if the product is sealed and each file has its size."""
+        """The manifest, if the product is sealed and each file is as it was then."""
         manifest = self.sealed_as()
         return None if manifest is None or self._changed(manifest) else manifest
 
@@ -69,40 +75,67 @@ class Product:
         return {name for name in names if re.fullmatch(_NAME, name)}
 
     def damaged_files(self) -> list[Path]:
-        """The sealed files that are missing, or no longer have their size."""
+        """The sealed files that are missing, or have changed."""
         manifest = self.sealed_as()
         return self._changed(manifest) if manifest else []
 
     def _changed(self, manifest: dict[str, Any]) -> list[Path]:
-        sizes = {self.output / name: entry["size"] for name, entry in manifest["files"].items()}
-        return [path for path, size in sizes.items() if _size(path) != size]
+        files = {self.output / name: entry for name, entry in manifest["files"].items()}
+        with ThreadPoolExecutor(8) as pool:
+            verdicts = pool.map(self._is_whole, files, files.values())
+            return [path for path, is_whole in zip(files, verdicts, strict=True) if not is_whole]
+
+    def _is_whole(self, path: Path, entry: dict[str, Any]) -> bool:
+        if not path.is_file() or path.stat().st_size != entry["size"]:
+            return False
+        return has_hash(path, self.store, entry["hash"])
+
+    def foreign_files(self) -> list[Path]:
+        """What somebody put into the output after it was sealed."""
+        if not (manifest := self.sealed_as()):
+            return []
+        added = set(self._files()) - {self.output / name for name in manifest["files"]}
+        return sorted(path for path in added if path.parent.name != "__pycache__")
+
+    def is_edited(self) -> bool:
+        """Whether it holds a file that no job wrote. A link's target is not held here."""
+        changed = (path for path in self.damaged_files() if not path.is_symlink())
+        return bool(self.foreign_files()) or any(map(Path.is_file, changed))
+
+    def _files(self) -> list[Path]:
+        return sorted(path for path in self.output.rglob("*") if not path.is_dir())
 
     def stamp(self) -> dict[str, Any] | None:
         """What the folder's content, sealed or not, was made from."""
         return _read_record(self.stamp_path)
 
-    def write_stamp(self, inputs: dict[str, str], redone_by: str | None, parts: int) -> None:
-        stamp = {"format": FORMAT, "inputs": inputs, "redone_by": redone_by, "parts": parts}
-        write_json(self.stamp_path, stamp)
+    def write_stamp(self, step: Step, inputs: dict[str, str], redone_by: str | None) -> None:
+        stamp = {"format": FORMAT, "inputs": inputs, "redone_by": redone_by}
+        write_json(self.stamp_path, stamp | {"parts": step.parts, "revision": step.revision})
 
-    def seal(self, step: Step, inputs: dict[str, str], known: Mapping[str, str]) -> None:
-        files = {}
-        for path in sorted(path for path in self.output.rglob("*") if not path.is_dir()):
+    def seal(self, step: Step, inputs: dict[str, str], known: Mapping[str, str], run: str) -> None:
+        starts = (attempt["started"] for attempt in self.attempts() if attempt["run"] == run)
+        files, began = {}, min(starts, default=time.time())
+        for path in self._files():
             if path.name.endswith(PARTIAL_SUFFIX):
                 path.unlink()
                 continue
-            name = str(path.relative_to(self.output))
-            files[name] = {"size": path.stat().st_size, "hash": known.get(name) or _settle(path)}
+            name, status = str(path.relative_to(self.output)), path.lstat()
+            hashed = known.get(name) or _settle(path)
+            files[name] = {"size": path.stat().st_size, "hash": hashed}
+            _set_mode(path, status.st_mode & ~_WRITABLE)
+            # What an earlier run left may have changed since its hash was taken.
+            if name not in known or status.st_ctime >= began:
+                vouch_for(path, self.store, hashed)
         manifest = {
             "format": FORMAT,
             "kind": step.kind,
             "version": step.version,
+            "revision": step.revision,
             "repeatable": step.repeatable,
             "settings": step.settings,
-            "made_from": {name: source.identity for name, source in step.inputs.items()},
             "made_with": {name: tool.product for name, tool in step.tools.items()},
-            "inputs": inputs,
-            "ancestors": self._ancestors(step, inputs),
+            **self._origin(step, inputs),
             "sealed": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             "software": _software(),
             "hash": HASH_NAME,
@@ -110,25 +143,42 @@ class Product:
         }
         write_json(self.manifest_path, manifest)
 
-    def _ancestors(self, step: Step, inputs: dict[str, str]) -> dict[str, str]:
-        """The digests of all that went into the product, to judge it by once a parent is gone."""
-        found: dict[str, str] = {}
+    def note_origin(self, step: Step, inputs: dict[str, str]) -> None:
+        """For a sealed product whose parents were made anew, with the bytes that it had read."""
+        manifest = self.sealed_as()
+        if manifest and (noted := manifest | self._origin(step, inputs)) != manifest:
+            write_json(self.manifest_path, noted)
+
+    def _origin(self, step: Step, inputs: dict[str, str]) -> dict[str, Any]:
+        """With all that went into the product, to judge it by once a parent is gone."""
+        ancestors: dict[str, str] = {}
+        revisions: dict[str, int] = {}
         for parent in step.parents:
-            found |= (Product(self.store, parent).manifest() or {}).get("ancestors", {})
-        return found | {source.identity: inputs[name] for name, source in step.inputs.items()}
+            theirs = Product(self.store, parent).sealed_as() or {}
+            ancestors |= theirs.get("ancestors", {})
+            revisions |= theirs.get("revisions", {}) | {parent: revision_of(theirs)}
+        return {
+            "made_from": {name: source.identity for name, source in step.inputs.items()},
+            "inputs": inputs,
+            "ancestors": ancestors
+            | {each.place: inputs[name] for name, each in step.inputs.items()},
+            "revisions": revisions,
+        }
 
     def set_aside(self) -> Path:
         return self.folder.rename(self._new_place_aside())
 
     def unseal(self, keep_all: bool, corrupt: Collection[Path] = ()) -> Path:
         """Open a damaged product for repair. The damage may be a user's edit, so it is kept."""
-        aside = self._new_place_aside()
+        aside, foreign = self._new_place_aside(), self.foreign_files()
         if keep_all and self.output.is_dir():
             shutil.copytree(self.output, aside / "output", symlinks=True)
-        for path in filter(Path.is_file, {*self.damaged_files(), *corrupt}):
+        for path in filter(Path.is_file, {*self.damaged_files(), *corrupt, *foreign}):
             kept = aside / path.relative_to(self.folder)
             kept.parent.mkdir(parents=True, exist_ok=True)
             path.replace(kept)
+        for path in self._files():
+            _set_mode(path, path.lstat().st_mode | stat.S_IWUSR)
         aside.mkdir(exist_ok=True)
         self.manifest_path.rename(aside / self.manifest_path.name)
         return aside
@@ -137,6 +187,10 @@ class Product:
         (self.store / _SET_ASIDE).mkdir(exist_ok=True)
         name = f"{self.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         return self.store / _SET_ASIDE / name
+
+
+def trash_lock(store: Path, shared: bool = False) -> Lock:
+    return Lock(store / ".locks" / "trash", shared)
 
 
 def products_in(store: Path) -> list[Product]:
@@ -163,6 +217,11 @@ def digest(manifest: dict[str, Any], folder: str = "") -> str:
     return hash_json({name: entry["hash"] for name, entry in files if name.startswith(prefix)})
 
 
+def revision_of(record: dict[str, Any]) -> int:
+    """Of a manifest or a stamp."""
+    return int(record.get("revision", 1))
+
+
 def _read_record(path: Path) -> dict[str, Any] | None:
     try:
         record = read_json(path)
@@ -175,11 +234,11 @@ def _read_record(path: Path) -> dict[str, Any] | None:
     return record
 
 
-def _size(path: Path) -> int | None:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return None
+def _set_mode(path: Path, mode: int) -> None:
+    # A link leads to a file that is not ours, and so may a hard link in a shared store.
+    if not path.is_symlink() and path.stat().st_mode != mode:
+        with suppress(PermissionError):
+            path.chmod(mode)
 
 
 def _settle(path: Path) -> str:

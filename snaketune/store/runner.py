@@ -13,9 +13,10 @@ from snaketune.store.attempts import recording
 from snaketune.store.local import check_unchanged, is_present
 from snaketune.store.locks import Lock
 from snaketune.store.plan import Plan
-from snaketune.store.product import Product, digest
+from snaketune.store.product import Product, digest, revision_of
 from snaketune.store.redo import with_redo_advice
 from snaketune.store.step import Local, Step
+from snaketune.store.twins import adopt_twin
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,21 @@ def run_step(arguments: list[str], work: Work, finish: Finish | None) -> None:
         raise UserError(with_redo_advice(str(error), plan)) from None
 
 
+def is_reused(plan: Plan, step: Step) -> bool:
+    """Whether the store turns out to hold a step's result, so that no job need queue for it."""
+    return _Run(plan, step, 0).is_reused()
+
+
 class _Run:
     """Locks are taken in one order: the inputs, the part, the gate, the product, the seal."""
 
     def __init__(self, plan: Plan, step: Step, part: int) -> None:
         self.plan, self.step, self.part = plan, step, part
         self.product = Product(plan.store, step.product)
+
+    def is_reused(self) -> bool:
+        with self.product.lock("gate").if_free() as taken:
+            return taken and self._reuse(self._inputs()[1])
 
     def run(self, work: Work, finish: Finish | None, cores: int, log_link: Path | None) -> None:
         with ExitStack() as held:
@@ -77,7 +87,8 @@ class _Run:
             self._check_nothing_was_edited()
             with self.product.lock("seal"):
                 if self._is_last_part() and not self.product.manifest():
-                    self.product.seal(self.step, digests, (finish and finish(job)) or {})
+                    known = (finish and finish(job)) or {}
+                    self.product.seal(self.step, digests, known, self.plan.run)
                     shutil.rmtree(self.product.folder / "parts")
 
     def _inputs(self) -> tuple[dict[str, Path], dict[str, str]]:
@@ -94,8 +105,8 @@ class _Run:
                     "node has it, put it where this node sees it too. Otherwise run the same "
                     "command again to rebuild it."
                 )
-            paths[name] = parent.output / source.folder
-            digests[name] = digest(manifest, source.folder)
+            paths[name] = parent.output / source.read
+            digests[name] = digest(manifest, source.read)
         return paths, {name: digests[name] for name in self.step.inputs}
 
     def _check_local_inputs(self) -> None:
@@ -118,10 +129,20 @@ class _Run:
     def _local_inputs(self) -> list[Local]:
         return [source for source in self.step.inputs.values() if isinstance(source, Local)]
 
+    def _reuse(self, digests: dict[str, str]) -> bool:
+        """Whether the very work is finished, here or in a twin."""
+        product = self.product
+        if not product.folder.exists() and product.name not in self.plan.redo:
+            adopt_twin(product, self.step, digests)
+        if not (self._is_ours(digests) and product.manifest()):
+            return False
+        product.note_origin(self.step, digests)
+        return True
+
     def _open(self, digests: dict[str, str], in_use: Lock) -> bool:
         """Make the folder ready for work. False if there is none to do."""
         product, name = self.product, self.step.name
-        if self._is_ours(digests) and product.manifest():
+        if self._reuse(digests):
             return False
         redone_by = self.plan.run if product.name in self.plan.redo else None
         stamp = product.stamp() or {}
@@ -136,7 +157,7 @@ class _Run:
             elif product.manifest_path.exists():
                 aside = product.unseal(keep_all=not self.step.repeatable)
                 log.info("Repairing %s. What it held is in %s", name, aside)
-            product.write_stamp(digests, redone_by, self.step.parts)
+            product.write_stamp(self.step, digests, redone_by)
             in_use.take(shared=True)
         product.output.mkdir(exist_ok=True)
         product.state.mkdir(exist_ok=True)
@@ -150,7 +171,8 @@ class _Run:
             is_unfinished_redo = stamp.get("redone_by") and not product.manifest_path.exists()
             if not is_unfinished_redo:
                 return False
-        return (product.manifest() or stamp).get("inputs") == digests
+        record = product.sealed_as() or stamp
+        return record.get("inputs") == digests and revision_of(record) >= self.step.revision
 
     def _is_last_part(self) -> bool:
         finished = self.product.folder / "parts" / self.plan.run

@@ -13,10 +13,21 @@ class Made:
 
     product: str
     folder: str = ""
+    only: str = ""
+    """The one folder in it that is read. It is outside the key, so narrowing orphans nothing."""
 
     @property
     def identity(self) -> str:
         return f"{self.product}/{self.folder}"
+
+    @property
+    def read(self) -> str:
+        """The folder of the output that the step is given."""
+        return "/".join(filter(None, (self.folder, self.only)))
+
+    @property
+    def place(self) -> str:
+        return f"{self.product}/{self.read}"
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,10 @@ class Local:
     def identity(self) -> str:
         return self.digest
 
+    @property
+    def place(self) -> str:
+        return self.digest
+
 
 Input = Made | Local
 
@@ -43,15 +58,18 @@ class Step:
     kind: str
     """Names the product's folder and the rule that builds it."""
     version: int
-    """Raised by hand when the same settings and inputs would give another result."""
+    """Raised by hand for a new meaning. It is in the key, so all followers get new keys too."""
     settings: dict[str, Any]
     inputs: dict[str, Input]
     options: dict[str, Any] = field(default_factory=dict)
     tools: dict[str, Made] = field(default_factory=dict)
-    """Products that the job runs with, such as an environment. They are not in the key."""
+    """What the job needs and the key need not name: an environment, or an ancestor's output."""
     parts: int = 1
     repeatable: bool = True
     """A rebuild gives the same bytes, so it need not be followed by a check of its followers."""
+    revision: int = 1
+    """Raised by hand to correct a stage. It is outside the key: an older product is rebuilt in
+    place, and its followers rerun only if the bytes that they read have changed."""
 
     @cached_property
     def product(self) -> str:

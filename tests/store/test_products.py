@@ -6,11 +6,11 @@ import time
 from dataclasses import replace
 
 import pytest
-from store.toy import interrupt
+from store.toy import interrupt, overwrite
 
 from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
-from snaketune.store import attempts, local
+from snaketune.store import attempts, hashes
 from snaketune.store.local import describe_local
 from snaketune.store.product import Product
 from snaketune.store.step import Local, Made, Step
@@ -54,7 +54,7 @@ def test_a_stage_rebuilt_to_other_bytes_makes_all_its_followers_stale(built):
 
 
 def test_followers_of_a_retrained_adapter_look_again_in_the_same_run(built):
-    (built.product("train").output / "0.txt").write_text("cut")
+    overwrite(built.product("train").output / "0.txt", "cut")
     built.contents["train"] = "other bytes"
     assert built.run() == ["train", "merge"]
     assert built.run() == []
@@ -72,7 +72,7 @@ def test_old_scores_never_pass_for_a_new_adapters_when_the_replies_between_are_g
 
 def test_an_edited_file_and_the_adapter_beside_it_are_kept_when_the_product_is_repaired(built):
     output = built.product("train").output
-    (output / "0.txt").write_text("my own edit")
+    overwrite(output / "0.txt", "my own edit")
     (output / "notes.txt").write_text("my notes")
     built.run()
     kept = {path.read_text() for path in built.store.glob("set-aside/train-*/output/*")}
@@ -157,11 +157,11 @@ def test_work_on_a_file_that_was_edited_meanwhile_is_not_resumed(toy):
 
 
 def test_a_large_file_is_hashed_once_until_it_changes_even_with_its_time_restored(toy, monkeypatch):
-    monkeypatch.setattr(local, "REMEMBER_FROM_BYTES", 1)
-    monkeypatch.setattr(local, "SETTLED_AFTER_NS", 0)
+    monkeypatch.setattr(hashes, "REMEMBER_FROM_BYTES", 1)
+    monkeypatch.setattr(hashes, "SETTLED_AFTER_NS", 0)
     first, status = describe_local(toy.source, toy.store), toy.source.stat()
     with monkeypatch.context() as patch:
-        patch.setattr(local, "hash_file", lambda path: pytest.fail("hashed again"))
+        patch.setattr(hashes, "hash_file", lambda path: pytest.fail("hashed again"))
         assert describe_local(toy.source, toy.store) == first
     time.sleep(0.02)
     toy.source.write_text("Weights")

@@ -11,7 +11,7 @@ from snaketune import ROOT
 from snaketune.plan.graph import Graph
 from snaketune.plan.results import link_all
 from snaketune.plan.schedule import Request, schedule
-from snaketune.store.claims import claim
+from snaketune.store.claims import RUNS, claim
 from snaketune.store.local import describe_local
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
@@ -27,21 +27,27 @@ class Toy:
         self.name, self.scores = "toy", False
         self.contents = {}
         """What a step writes, if not its own name."""
+        self.revisions, self.worked = {}, []
 
     def plan(self, lr=1, parts=1, **request):
         graph = Graph()
+
+        def step(kind, settings, inputs, **more):
+            revision = self.revisions.get(kind, 1)
+            return Step(kind, kind, 1, settings, inputs, revision=revision, **more)
+
         source = {"model": describe_local(self.source, self.store)}
-        cast = graph.add("cast", Step("cast", "cast", 1, {}, source, parts=parts))
-        train = Step("train", "train", 1, {"lr": lr}, {"model": cast.output()}, repeatable=False)
+        cast = graph.add("cast", step("cast", {}, source, parts=parts))
+        train = step("train", {"lr": lr}, {"model": cast.output()}, repeatable=False)
         graph.add("train", train)
-        base = Step("generate", "generate", 1, {}, {"model": cast.output()}, repeatable=False)
+        base = step("generate", {}, {"model": cast.output()}, repeatable=False)
         graph.link("base", graph.add("evaluate", base))
-        merge = Step("merge", "merge", 1, {}, {"adapter": train.output()})
+        merge = step("merge", {}, {"adapter": train.output()})
         graph.link("merged", graph.add("merge", merge))
         graph.link("adapter", train)
         if self.scores:
-            replies = Step("replies", "replies", 1, {}, {"model": merge.output()}, repeatable=False)
-            grade = Step("grade", "grade", 1, {}, {"replies": replies.output()})
+            replies = step("replies", {}, {"model": merge.output()}, repeatable=False)
+            grade = step("grade", {}, {"replies": replies.output()})
             graph.add("evaluate", replies)
             graph.link("scores", graph.add("evaluate", grade))
         self.graph = graph
@@ -58,6 +64,7 @@ class Toy:
 
     def step(self, plan, name, part=0, work=None, finish=None):
         def write(job):
+            self.worked.append(name)
             (job.output / f"{job.part}.txt").write_text(self.contents.get(name, name))
 
         flags = ["--plan", str(self.folder / f"{plan.run}.json"), "--step", name]
@@ -68,6 +75,12 @@ class Toy:
         for name in plan.waits:
             self.step(plan, name)
         return list(plan.waits)
+
+    def work_done(self, **options):
+        """The steps that did their work, and did not just find it done."""
+        self.worked = []
+        self.invoke(**options)
+        return self.worked
 
     def product(self, name):
         return Product(self.store, self.plan().step(name).product)
@@ -82,6 +95,7 @@ class Toy:
         """All that one call of snakemake does."""
         plan, running = self.begin(**options)
         with running, chdir(self.folder):
+            plan.write(RUNS / plan.run / "plan.json")
             for name in plan.waits:
                 self.step(plan, name)
             link_all(plan)
@@ -101,6 +115,12 @@ class Toy:
             except SystemExit as stop:
                 status = stop.code
         return status, out.getvalue()
+
+
+def overwrite(path, text):
+    """As a user who insists, since a sealed file is read-only."""
+    path.chmod(0o644)
+    path.write_text(text)
 
 
 def interrupt(job):

@@ -6,6 +6,7 @@ model:
   source: deepseek-ai/DeepSeek-V3
 data:
   train: {source: AI-MO/NuminaMath-TIR, skip_bad_rows: true}
+  too_long: drop
 lora:
   rank: 8
   alpha: 16
@@ -29,7 +30,10 @@ merge:
   # Scored against the fp8 original, each on one node.
   dtype: fp8
 eval:
-  sets: [gsm8k, math500, numinamath-tir]
+  sets:
+    gsm8k:
+    math500:
+    numinamath-tir: {source: numinamath-tir, skip_bad_rows: true}
   backend: server
   temperature: 0.6
   top_p: 0.95

@@ -5,6 +5,7 @@ model:
   source: meta-llama/Llama-3.1-8B-Instruct
 data:
   train: {source: AI-MO/NuminaMath-TIR, skip_bad_rows: true}
+  too_long: drop
 lora:
   rank: 16
 train:

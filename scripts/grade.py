@@ -12,16 +12,20 @@ import argparse
 from pathlib import Path
 
 from snaketune import command
+from snaketune.config.data import text_encoding
 from snaketune.evaluate.grade_file import grade_file
 from snaketune.evaluate.grading import grade_replies
 from snaketune.evaluate.records import (
+    GRADER,
     GRADES,
     REPLIES,
     ProblemSet,
     Reply,
+    grader_versions,
     read_records,
     write_records,
 )
+from snaketune.files import write_json
 from snaketune.job import Job
 from snaketune.processes import available_cores
 
@@ -31,6 +35,7 @@ def by_hand() -> None:
     parser.add_argument("--input", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--problems", type=Path)
+    parser.add_argument("--encoding", type=text_encoding, help="if not UTF-8, such as cp1252")
     parser.add_argument("--seconds", type=float, default=10, help="CPU time for one reply")
     parser.add_argument("--cores", type=int, default=min(8, available_cores()))
     args = parser.parse_args()
@@ -40,7 +45,7 @@ def by_hand() -> None:
         inputs = {"replies": args.input, "problems": args.problems}
         work(Job(inputs, {"seconds": args.seconds}, {}, args.output, args.output, args.cores))
     else:
-        grade_file(args.input, args.output, args.cores, args.seconds)
+        grade_file(args.input, args.output, args.cores, args.seconds, args.encoding)
 
 
 def work(job: Job) -> None:
@@ -48,6 +53,7 @@ def work(job: Job) -> None:
     problem_set = ProblemSet.read(job.inputs["problems"])
     grades = grade_replies(problem_set, replies, job.cores, job.settings["seconds"])
     write_records(job.output / GRADES, grades)
+    write_json(job.output / GRADER, grader_versions())
 
 
 if __name__ == "__main__":

@@ -4,11 +4,17 @@ Merge a PEFT LoRA adapter into its base model, on the CPU. If interrupted, the s
 """
 
 import argparse
+import logging
 from pathlib import Path
 
 from snaketune import command
+from snaketune.data.stop_tokens import name_stop_tokens
+from snaketune.errors import UserError
+from snaketune.job import Job
 from snaketune.processes import available_cores
 from snaketune.weights import merge
+
+log = logging.getLogger("snaketune")
 
 
 def by_hand() -> None:
@@ -30,8 +36,20 @@ def by_hand() -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="for stochastic rounding; default: 0")
     parser.add_argument("--cores", type=int, default=available_cores(), help="default: all")
-    merge.merge(**vars(parser.parse_args()))
+    args = parser.parse_args()
+    merge.merge(**vars(args))
+    if (args.output / "tokenizer_config.json").exists():
+        try:
+            name_stop_tokens(args.output, {})
+        except UserError as error:
+            log.warning("The model keeps its base's stop tokens. %s", error)
+
+
+def finish(job: Job) -> dict[str, str]:
+    hashes = merge.finish(job)
+    name_stop_tokens(job.output, job.options)
+    return hashes
 
 
 if __name__ == "__main__":
-    command.run(by_hand, merge.work, merge.finish)
+    command.run(by_hand, merge.work, finish)

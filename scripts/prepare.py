@@ -7,25 +7,46 @@ evaluation set, and the lines hold each `prompt` and its gold `answer`.
 
 import argparse
 import json
+import tempfile
+from itertools import chain
 from pathlib import Path
 
 from snaketune import command
+from snaketune.config.data import text_encoding
 from snaketune.data.chat import ChatFormat
 from snaketune.data.encoding import Encoder
-from snaketune.data.overlap import ProblemIndex, report_overlap
+from snaketune.data.overlap import ProblemIndex, prepared_samples, report_overlap, source_samples
 from snaketune.data.prepare import prepare
 from snaketune.data.shapes import COLUMN_ROLES
 from snaketune.data.source import Source
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
 from snaketune.job import Job
+from snaketune.sources.dataset_files import folder_files
+from snaketune.store.step import Local
+from snaketune.store.views import make_view, with_own_paths
 
 
 def by_hand() -> None:
     args = parse_arguments()
+    if not args.input.is_dir():
+        run(args)
+        return
+    split = "test" if args.problems else "train"
+    chosen = Local(str(args.input.absolute()), "", folder_files(args.input, None, None, split))
+    with tempfile.TemporaryDirectory() as scratch:
+        args.input = make_view(chosen, Path(scratch))
+        try:
+            run(args)
+        except UserError as error:
+            raise UserError(with_own_paths(str(error), [chosen], Path(scratch))) from None
+
+
+def run(args: argparse.Namespace) -> None:
     tokenizer = Tokenizer(tokenizer_folder(args.model), args.trust_remote_code)
     chat = ChatFormat(tokenizer, {"system": args.system})
     source = {"name": "train", "columns": dict(args.column), "skip_bad_rows": args.skip_bad_rows}
+    source["encoding"] = args.encoding
     if args.problems:
         from snaketune.evaluate.problems import build_problems
 
@@ -42,6 +63,7 @@ def by_hand() -> None:
             "max_length": args.max_length,
             "validation_fraction": args.validation_fraction,
             "too_long": "drop",
+            "drops_any_share": True,
             "duplicates": "keep",
         }
         prepare(chat, {"train": args.input}, settings, args.output)
@@ -56,6 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     action.add_argument("--output", type=Path)
     parser.add_argument("--problems", action="store_true")
     parser.add_argument("--column", type=column, action="append", default=[], metavar="ROLE=NAME")
+    parser.add_argument("--encoding", type=text_encoding, help="if not UTF-8, such as cp1252")
     parser.add_argument("--system", help="the system prompt of samples that have none")
     parser.add_argument("--max-length", type=int, help="drop samples with more tokens")
     parser.add_argument("--validation-fraction", type=float, default=0.02)
@@ -88,7 +111,7 @@ def tokenizer_folder(model: str) -> Path:
 
 def show(chat: ChatFormat, source: Source, max_length: int | None) -> None:
     decode = chat.tokenizer.decode
-    for sample in Encoder(chat, max_length).encode(source):
+    for sample in Encoder(chat, max_length, "drop").encode(source):
         text, trained = sample.tokens.tolist(), sample.tokens[sample.trained].tolist()
         print(json.dumps({"text": decode(text), "trained": decode(trained)}))
     source.log_findings()
@@ -97,13 +120,22 @@ def show(chat: ChatFormat, source: Source, max_length: int | None) -> None:
 def work(job: Job) -> None:
     """The stage's three kinds of step differ in their inputs."""
     if "tokenizer" not in job.inputs:
-        report_overlap(sources(job, "sources"), sources(job, "sets", "sets/"), job.output)
+        write_overlap(job)
     elif "problems" in job.inputs:
         write_problems(job)
     else:
         sets = sources(job, "sets", "sets/")
         excluded = ProblemIndex(sets) if sets else None
         prepare(chat_format(job), job.inputs, job.settings, job.output, excluded)
+
+
+def write_overlap(job: Job) -> None:
+    earlier = []
+    if folders := [path for name, path in job.inputs.items() if name.startswith("earlier/")]:
+        tokenizer = Tokenizer(job.inputs["decoder"], job.settings["trust_remote_code"])
+        earlier = [prepared_samples(folder, tokenizer) for folder in folders]
+    samples, sets = source_samples(sources(job, "sources")), sources(job, "sets", "sets/")
+    report_overlap(samples, sets, job.output, chain(*earlier))
 
 
 def write_problems(job: Job) -> None:

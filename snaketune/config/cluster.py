@@ -66,10 +66,9 @@ class Resources(Section):
     sbatch_flags: list[Text] | None = None
     """More flags for `sbatch`, such as `[--exclusive]`."""
     setup: list[Text] | None = None
-    """Shell lines to run first, such as `module load cuda`. They are saved, so hold no secret."""
+    """Shell lines to run first, such as `module load cuda`."""
     environment: dict[Text, str | None] | None = None
-    """Environment variables, which override the network's and the image's. `null` unsets one.
-    They are saved with the run, so export a secret in your shell instead."""
+    """Environment variables, which override the network's and the image's. `null` unsets one."""
 
     @field_validator("time")
     @classmethod

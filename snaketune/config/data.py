@@ -1,5 +1,6 @@
 """The `data` section: what to train on."""
 
+import codecs
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, TypeAdapter, field_validator, model_validator
@@ -28,6 +29,15 @@ def named_set(typed: str) -> dict[str, str]:
     return {}
 
 
+def text_encoding(name: str) -> str:
+    """Python's own name for it."""
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("no text encoding has that name; try cp1252, gbk or utf-16-le") from None
+    return codecs.lookup(name).name
+
+
 class Columns(Section):
     """Column names, for a file whose own are not recognised."""
 
@@ -54,11 +64,14 @@ class DataSource(Section):
     """A Hub data set's id, a file, a folder of files, or one of the named sets: `gsm8k`,
     `math500`, `aime24`, `aime25`, `numinamath-tir`."""
     config: Text | None = None
-    """The Hub data set's configuration, if it has several."""
+    """The configuration of a Hub data set or a folder, if it has several."""
     split: Text | None = None
-    """The Hub data set's split. By default `train` for training and `test` for evaluation."""
+    """The split of a Hub data set or a folder. By default `train` for training, `validation` for
+    validation and `test` for evaluation."""
     revision: Text | None = None
     """A branch, tag or commit on the Hub. It is resolved once, into the lock file."""
+    encoding: Text | None = None
+    """Of text files that are neither UTF-8 nor UTF-16 with a BOM, such as `cp1252` or `gbk`."""
     columns: Columns = Field(default_factory=Columns)
     limit: PositiveInt | None = None
     """Read only the first so many rows."""
@@ -73,6 +86,11 @@ class DataSource(Section):
             return fields
         known = named_set(fields["source"])
         return known | fields | {"source": known.get("source", fields["source"])}
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        return name and text_encoding(name)
 
     def reading(self) -> dict[str, Any]:
         """How the rows are read, as far as that departs from the defaults."""
@@ -97,13 +115,14 @@ class DataConfig(Section):
     """The system prompt of every sample and problem that has none of its own."""
     template_variables: dict[Text, bool | int | str] = Field(default_factory=dict)
     """Handed to the chat template, in training and evaluation alike: `{thinking: true}`."""
-    too_long: Literal["drop", "truncate"] = "drop"
-    """What happens to a sample over `train.max_length`. Truncation cuts its answer and end."""
+    too_long: Literal["drop", "truncate"] | None = None
+    """What happens to samples over `train.max_length`. Truncation cuts their answer and end.
+    Unset, up to 1% of a source is dropped, and more stops the run."""
     duplicates: Literal["keep", "drop"] = "keep"
     """What happens to exact copies of an earlier sample. They are counted either way."""
     overlap: Literal["keep", "drop"] = "keep"
-    """What happens to samples that hold an evaluation problem. They are counted either way.
-    With `drop`, a change to the evaluation sets reruns training."""
+    """What happens to samples that hold an evaluation problem. With `keep`, those problems are
+    left out of the score. With `drop`, a change to the evaluation sets reruns training."""
 
     @field_validator("train", mode="before")
     @classmethod
@@ -142,7 +161,8 @@ class DataConfig(Section):
         return {
             "sources": [{"name": name} | each.reading() for name, each in self.sources().items()],
             "validation_fraction": 0 if self.validation else self.validation_fraction,
-            "too_long": self.too_long,
+            "too_long": self.too_long or "drop",
+            **({"drops_any_share": True} if self.too_long == "drop" else {}),
             "duplicates": self.duplicates,
             **self.chat_settings(),
         }

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from snaketune.config.origins import KeyPath, Origin, as_typed, dotted, read_yaml
 from snaketune.config.schema import Config
+from snaketune.config.secrets import refuse_secrets
 from snaketune.errors import UserError, did_you_mean
 
 S = TypeVar("S", bound=BaseModel)
@@ -49,7 +50,9 @@ def read_layers(
         origins |= file_origins
         if file in layers:
             values = _merged(values, file_values)
-    return as_typed(_merged(values, given), origins), origins
+    values = as_typed(_merged(values, given), origins)
+    refuse_secrets(values, origins)
+    return values, origins
 
 
 def checked(

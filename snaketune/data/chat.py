@@ -5,7 +5,8 @@ text around it. That works without `{% generation %}` blocks, and no template ca
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from snaketune.data.messages import THINK_CLOSE, THINK_OPEN, Message
 from snaketune.data.row import BadRow
 from snaketune.data.shapes import Sample
 from snaketune.data.tokenizer import Tokenizer
+from snaketune.data.typed_tokens import BREAK, escaped
 from snaketune.errors import UserError
 
 # Unicode's noncharacters, which are set aside for such use.
@@ -51,6 +53,7 @@ class ChatFormat:
         self._special = _any_of(self._special_tokens())
         try:
             self._learn_template(_any_of(ends))
+            self._learn_control_tokens(ends)
         except BadRow as error:
             raise UserError(f"The model in {tokenizer.folder} cannot be used: {error}.") from None
 
@@ -65,22 +68,22 @@ class ChatFormat:
         pieces = self._conversation([*messages, Message("assistant", "")])
         return [piece.text for piece in pieces[:-1]]
 
+    def trained_ends(self) -> list[int]:
+        """The tokens that end a reply and a plain text."""
+        ends = self.tokenizer.encode([self._end, self._eos])
+        return list(dict.fromkeys(tokens[-1] for tokens in ends))
+
     def stop_tokens(self) -> list[int]:
-        return sorted({*self.tokenizer.end_tokens(), self.tokenizer.encode([self._end])[0][-1]})
+        return sorted({*self.tokenizer.end_tokens(), self.trained_ends()[0]})
 
     def stop_text(self) -> str | None:
         """A model that knows no chat does not end its reply, but makes up the next question."""
         return None if self.has_template else "\nUser:"
 
-    def special_token_in(self, texts: Iterable[str]) -> str | None:
-        return next((found[0] for text in texts if (found := self._special.search(text))), None)
-
     def _conversation(self, messages: Sequence[Message]) -> list[Piece]:
         pieces: list[Piece] = []
         shown: list[dict[str, str]] = []
-        for message in self._with_system(messages):
-            if _REPLY in message.content:
-                raise BadRow("it holds the noncharacter U+FDD0")
+        for message in map(self._as_text, self._with_system(messages)):
             if message.role != "assistant":
                 shown.append({"role": message.role, "content": message.content})
                 continue
@@ -91,6 +94,19 @@ class ChatFormat:
             shown.append({"role": "assistant", "content": _REPLY})
         pieces[-1] = Piece(pieces[-1].text + self._end, pieces[-1].trained)
         return pieces
+
+    def _as_text(self, message: Message) -> Message:
+        """A message cannot end its turn, or start another."""
+        content, reasoning, control = message.content, message.reasoning, self._control
+        for mark in (_REPLY, BREAK):
+            if mark in content or mark in reasoning:
+                raise BadRow(f"it holds the noncharacter U+{ord(mark):X}")
+        if message.role == "assistant":
+            # Some sets end each reply in the token that we add.
+            content, control = self._typed_end.sub("", content), self._control_in_replies
+        return replace(
+            message, content=escaped(content, control), reasoning=escaped(reasoning, control)
+        )
 
     def _close_reply(self, pieces: list[Piece], following: str) -> str:
         """Move the end token from the text that follows a reply to the reply itself."""
@@ -147,6 +163,19 @@ class ChatFormat:
             self._takes_system = _SYSTEM in self._render([system, _QUESTION], True)
         except BadRow:
             self._takes_system = False
+
+    def _learn_control_tokens(self, ends: list[str]) -> None:
+        reply = {"role": "assistant", "content": _REPLY}
+        system = [{"role": "system", "content": _SYSTEM}] * self._takes_system
+        plain = self._render([*system, _QUESTION, reply, _QUESTION], True)
+        of_turns = {*self._special.findall(plain), *ends}
+        added = self.tokenizer.published.added_tokens_decoder.values()
+        marked = {token.content for token in added if token.special} & {*self._special_tokens()}
+        self._control = _any_of([*of_turns | marked])
+        # What the template writes for a tool call is the model's to say.
+        unknown = {token for token in marked if token not in self._template}
+        self._control_in_replies = _any_of([*of_turns | unknown])
+        self._typed_end = re.compile(rf"(?:{_any_of([self._end, *ends]).pattern})\s*\Z")
 
     def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
         try:

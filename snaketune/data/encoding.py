@@ -1,5 +1,6 @@
 """From a source's rows to tokens with a loss mask, a batch at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -14,8 +15,10 @@ from snaketune.data.overlap import ProblemIndex
 from snaketune.data.row import Row
 from snaketune.data.shapes import Sample
 from snaketune.data.source import Source
+from snaketune.errors import UserError
 
 _BATCH_CHARACTERS = 500_000
+MOST_LOST_UNASKED = 0.01
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,13 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, chat: ChatFormat, max_length: int | None, truncate: bool = False) -> None:
-        self._chat, self._max_length, self._truncate = chat, max_length, truncate
+    def __init__(
+        self, chat: ChatFormat, max_length: int | None, too_long: str | None = None
+    ) -> None:
+        """`too_long` is `drop` or `truncate`. Without it, only a few samples may be dropped."""
+        self._chat, self._max_length, self._too_long = chat, max_length, too_long
+        self._lost_lengths: Counter[int] = Counter()
+        self._has_clipped = False
         longest_token = max(map(len, chat.tokenizer.published.get_vocab()))
         # More text than this cannot fit, so it is not worth tokenising.
         self._max_characters = (max_length + 1) * longest_token if max_length else None
@@ -43,20 +51,34 @@ class Encoder:
 
         batch: list[tuple[Row, list[Piece]]] = []
         characters = 0
+        self._lost_lengths.clear()
         for row, (sample, pieces) in source.read(render):
             if problems and (found := problems.problems_in(sample)):
                 source.drop(row, "overlap", ", ".join(found[0]))
                 continue
-            if special := self._chat.special_token_in(sample.texts()):
-                source.note(row, "special_token", special)
             batch.append((row, pieces))
             characters += sum(len(piece.text) for piece in pieces)
             if characters >= _BATCH_CHARACTERS:
                 yield from self._encode_batch(source, batch)
                 batch, characters = [], 0
         yield from self._encode_batch(source, batch)
-        source.refuse_losing_most("bad_row", "Mend them, or check the source's columns.")
-        source.refuse_losing_most("too_long", f"Raise train.max_length, now {self._max_length}.")
+        source.refuse_losing_most("bad_row", "Correct them, or check the source's columns.")
+        if self._lost_lengths:
+            self._check_loss(source)
+
+    def _check_loss(self, source: Source) -> None:
+        lost, allowed = self._lost_lengths.total(), int(MOST_LOST_UNASKED * source.rows)
+        longest = sorted(self._lost_lengths.elements(), reverse=True)
+        remedy = f"Raise train.max_length, now {self._max_length}: the longest has {longest[0]} "
+        remedy += "tokens or more." if self._has_clipped else "tokens."
+        if lost > allowed and self._too_long != "drop":
+            if longest[allowed] < longest[0]:
+                remedy += f" With {longest[allowed]}, at most 1% are left out."
+            raise UserError(
+                f"{source.path}: {lost:,} of {source.rows:,} rows are too long to train on. "
+                f"{remedy} To leave them out, set data.too_long: drop."
+            )
+        source.refuse_losing_most("too_long", remedy)
 
     def _encode_batch(
         self, source: Source, batch: list[tuple[Row, list[Piece]]]
@@ -68,8 +90,9 @@ class Encoder:
             trained = np.repeat([piece.trained for piece in pieces], list(map(len, parts)))
             trained[0] = False
             if self._max_length and len(tokens) > self._max_length:
-                if not (self._truncate and trained[: self._max_length].any()):
+                if not (self._too_long == "truncate" and trained[: self._max_length].any()):
                     source.drop(row, "too_long", f"{len(tokens):,} tokens or more")
+                    self._lost_lengths[len(tokens)] += 1
                     continue
                 source.note(row, "truncated")
             yield Encoded(row, tokens[: self._max_length], trained[: self._max_length])
@@ -82,6 +105,7 @@ class Encoder:
             if room > 0:
                 clipped.append(Piece(text[:room], trained))
             room -= len(text)
+        self._has_clipped |= room < 0
         return clipped
 
 

@@ -22,8 +22,8 @@ _HINTS = {
 }
 
 
-def read_json_rows(path: Path, skipped: Counter[str]) -> Iterator[Row]:
-    scanner = _Scanner(path)
+def read_json_rows(path: Path, encoding: str | None, skipped: Counter[str]) -> Iterator[Row]:
+    scanner = _Scanner(path, encoding)
     # The first row is read ahead, to tell a list of rows from a row that is a list of messages.
     if scanner.skip_wrapper():
         yield from _elements(scanner)
@@ -57,8 +57,8 @@ def _is_message(value: Any) -> bool:
 class _Scanner:
     """A cursor in a window of the file's text."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._chunks = path, read_text(path)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self._chunks = path, read_text(path, encoding)
         self._text, self._at, self.line = "", 0, 1
         self._repeated_key: str | None = None
         self._decoder = json.JSONDecoder(

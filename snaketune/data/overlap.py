@@ -3,12 +3,14 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
+from snaketune.data.samples import Samples
 from snaketune.data.shapes import Sample
 from snaketune.data.source import Source
+from snaketune.data.tokenizer import Tokenizer
 from snaketune.files import write_json
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,11 @@ SHARE_OF_NUMBERS = 0.9
 _EXAMPLES_KEPT = 5
 # Chinese and Japanese have no spaces, so each character is a word. So is each operator.
 _WORD = re.compile(r"[^\W\u2e80-\u9fff]+|[\u2e80-\u9fff+\-*/^=<>]")
+# The end of a line or a sentence, a capital that starts another, or a chat template's token.
+_BETWEEN_PHRASES = re.compile(
+    r"\n|[.?!:;](?!\d)|[\u3002\uff1f\uff01\uff1a]|(?<==)|\s(?=[A-Z][a-z])"
+    r"|<[|｜/][^<>\s]*>|<\w+_\w+>|\[/?INST\]"
+)
 
 _Run = tuple[str, ...]
 
@@ -30,9 +37,12 @@ class ProblemIndex:
     def __init__(self, sets: Mapping[str, Source]) -> None:
         self._problems: list[tuple[str, str, list[str]]] = []
         self._by_run: dict[_Run, list[int]] = defaultdict(list)
+        self._short_lengths: set[int] = set()
         for name, source in sets.items():
             for row, question in source.read(source.shapes.question):
                 words = _words(question.messages[-1].content)
+                if 0 < len(words) < RUN_WORDS:
+                    self._short_lengths.add(len(words))
                 for run in _runs(words):
                     self._by_run[run].append(len(self._problems))
                 self._problems.append((name, source.label(row), words))
@@ -41,6 +51,8 @@ class ProblemIndex:
         """The set and place of each problem that the sample holds."""
         runs = chain.from_iterable(_runs(_words(text)) for text in sample.texts())
         shared = self._by_run.keys() & runs
+        for text in sample.texts() if self._short_lengths else ():
+            shared |= self._by_run.keys() & _phrase_ends(text, self._short_lengths)
         counts = Counter(chain.from_iterable(self._by_run[run] for run in shared))
         found = []
         for index in sorted(counts):
@@ -51,33 +63,54 @@ class ProblemIndex:
         return found
 
 
-def report_overlap(
-    training: Mapping[str, Source], sets: Mapping[str, Source], output: Path
-) -> None:
-    """Write how many of each set's problems occur in the training rows, and in how many rows."""
-    index = ProblemIndex(sets)
-    places: dict[str, set[str]] = {name: set() for name in sets}
-    examples: dict[str, list[dict[str, str]]] = {name: [] for name in sets}
-    rows: Counter[str] = Counter()
-    for source_name, source in training.items():
+def source_samples(sources: Mapping[str, Source]) -> Iterator[tuple[str, Sample]]:
+    """Each with a label that says where it is."""
+    for name, source in sources.items():
         for row, sample in source.read(source.shapes.sample):
+            yield f"{name}, {source.label(row)}", sample
+
+
+def prepared_samples(folder: Path, tokenizer: Tokenizer) -> Iterator[tuple[str, Sample]]:
+    """An earlier run's, whose files may have changed or gone since."""
+    samples = Samples(folder)
+    for index in range(len(samples)):
+        text = tokenizer.decode(samples[index][0].tolist())
+        yield f"an earlier run, sample {index + 1}", Sample(text=text)
+
+
+def report_overlap(
+    samples: Iterable[tuple[str, Sample]],
+    sets: Mapping[str, Source],
+    output: Path,
+    earlier: Iterable[tuple[str, Sample]] = (),
+) -> None:
+    """Write which of each set's problems occur in this run's samples, or in an earlier run's."""
+    index = ProblemIndex(sets)
+    places = {key: {name: set[str]() for name in sets} for key in ("places", "earlier_places")}
+    examples: dict[str, dict[str, str]] = {name: {} for name in sets}
+    rows: Counter[str] = Counter()
+    for found_in, labelled in zip(places.values(), (samples, earlier), strict=True):
+        for label, sample in labelled:
             found = index.problems_in(sample)
             rows.update({name for name, _ in found})
             for name, place in found:
-                if place not in places[name] and len(examples[name]) < _EXAMPLES_KEPT:
-                    label = f"{source_name}, {source.label(row)}"
-                    examples[name].append({"problem": place, "sample": label})
-                places[name].add(place)
-    overlap = {
-        name: {"problems": len(places[name]), "rows": rows[name], "examples": examples[name]}
-        for name in sorted(sets)
-    }
+                found_in[name].add(place)
+                examples[name].setdefault(place, label)
+    overlap = {}
+    for name in sorted(sets):
+        first = list(examples[name].items())[:_EXAMPLES_KEPT]
+        overlap[name] = {
+            "problems": len(examples[name]),
+            "rows": rows[name],
+            "examples": [{"problem": place, "sample": label} for place, label in first],
+            **{key: sorted(found_in[name]) for key, found_in in places.items()},
+        }
+        if first:
+            log.warning(
+                "%d problems of %s occur in the training data: its %s is in %s",
+                *(len(examples[name]), name, *first[0]),
+            )
     write_json(output / "overlap.json", overlap)
-    for name in filter(places.get, sets):
-        log.warning(
-            "%d problems of %s occur in the training data: its %s is in %s",
-            *(len(places[name]), name, *examples[name][0].values()),
-        )
 
 
 def _words(text: str) -> list[str]:
@@ -85,10 +118,22 @@ def _words(text: str) -> list[str]:
 
 
 def _runs(words: list[str]) -> Iterable[_Run]:
-    """A text shorter than one run counts as a whole, and so matches only its like."""
+    """A text shorter than one run counts as a whole."""
     if len(words) < RUN_WORDS:
         return [tuple(words)] if words else []
     return zip(*(words[offset:] for offset in range(RUN_WORDS)), strict=False)
+
+
+def _phrase_ends(text: str, lengths: set[int]) -> Iterator[_Run]:
+    """Where a short problem may stand. `2 + 3` is neither in `2 + 3 + 4` nor in `1 + 2 + 3`."""
+    words: list[str] = []
+    starts = set()
+    for phrase in _BETWEEN_PHRASES.split(text):
+        starts.add(len(words))
+        words += _words(phrase)
+        for start in (len(words) - length for length in lengths if length <= len(words)):
+            if start in starts or (words[start - 1].isalpha() and len(words[start - 1]) > 1):
+                yield tuple(words[start:])
 
 
 def _has_the_numbers(words: list[str], shared: set[_Run]) -> bool:

@@ -28,7 +28,7 @@ class Pool:
         self._index = sqlite3.connect(f"{self._paths[1].absolute().as_uri()}?nolock=1", uri=True)
         self._index.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-            "CREATE TABLE samples (hash BLOB, source TEXT, length INTEGER, held_out INTEGER);"
+            "CREATE TABLE samples (hash BLOB, source TEXT, start INT, length INT, held_out INT);"
             "CREATE INDEX by_hash ON samples (hash);"
         )
 
@@ -38,8 +38,17 @@ class Pool:
 
     def add(self, key: bytes, source: str, arrays: _Arrays) -> None:
         tokens, trained = arrays
-        self._query("INSERT INTO samples VALUES (?, ?, ?, 0)", key, source, len(tokens))
+        start = self._arrays.tell()
+        self._query("INSERT INTO samples VALUES (?, ?, ?, ?, 0)", key, source, start, len(tokens))
         self._arrays.write(tokens.tobytes() + trained.tobytes())
+
+    def leave_out_copies_of(self, source: str) -> bool:
+        """Remove the other sources' copies of its samples, unless nothing else would be left."""
+        its_own = "(SELECT hash FROM samples WHERE source = ?)"
+        if not self._query(f"SELECT 1 FROM samples WHERE hash NOT IN {its_own}", source).fetchone():
+            return False
+        self._query(f"DELETE FROM samples WHERE source != ? AND hash IN {its_own}", source, source)
+        return True
 
     def hold_out(self, fraction: float, most: int) -> None:
         """Mark the distinct samples with the lowest hashes, and every copy of them."""
@@ -62,8 +71,9 @@ class Pool:
 
     def __iter__(self) -> Iterator[tuple[bytes, str, bool, _Arrays]]:
         """Each sample's hash, source, whether it is held out, and its arrays."""
-        self._arrays.seek(0)
-        for key, source, length, held_out in self._query("SELECT * FROM samples ORDER BY rowid"):
+        rows = self._query("SELECT * FROM samples ORDER BY rowid")
+        for key, source, start, length, held_out in rows:
+            self._arrays.seek(start)
             tokens = np.frombuffer(self._arrays.read(4 * length), np.int32)
             trained = np.frombuffer(self._arrays.read(length), np.bool_)
             yield key, source, bool(held_out), (tokens, trained)

@@ -32,14 +32,18 @@ def prepare(
     """`paths` has the file or folder of each of `settings["sources"]`, by name."""
     sources = {each["name"]: Source(paths[each["name"]], each) for each in settings["sources"]}
     weights = {each["name"]: each.get("weight", 1) for each in settings["sources"]}
-    encoder = Encoder(chat, settings["max_length"], settings["too_long"] == "truncate")
+    is_asked = settings["too_long"] == "truncate" or settings.get("drops_any_share")
+    encoder = Encoder(chat, settings["max_length"], settings["too_long"] if is_asked else None)
     with Pool(output) as pool:
         # Validation goes first, so that a sample in both counts as a copy in training.
         for name in sorted(sources, key=lambda name: name != VALIDATION):
             excluded = None if name == VALIDATION else problems
             _fill(pool, name, sources[name], encoder, excluded, settings["duplicates"] == "drop")
+        is_held_out = _separate(pool, sources)
         pool.hold_out(settings["validation_fraction"], MOST_HELD_OUT)
         uses, splits = _write_splits(pool, weights, output)
+    for source in sources.values():
+        source.log_findings()
     if not splits["train"]["samples"]:
         raise UserError(
             f"No sample is left to train on from {', '.join(str(paths[name]) for name in sources)}."
@@ -49,6 +53,7 @@ def prepare(
         "format": 1,
         **splits,
         "chat_template": chat.has_template,
+        "validation_is_held_out": is_held_out,
         "overlap_dropped": problems is not None,
         "sources": {
             name: source.summary() | dict(sorted(uses[name].items()))
@@ -76,13 +81,24 @@ def _fill(
             log.info("%s: %s samples so far", source.path, f"{count:,}")
         key = fingerprint(sample.tokens, sample.trained)
         if earlier := pool.first_source_of(key):
-            kind = "in_validation" if earlier == VALIDATION != name else "duplicate"
-            if drop_duplicates:
-                source.drop(sample.row, kind)
+            if earlier == VALIDATION != name:
+                source.drop(sample.row, "in_validation")
+            elif drop_duplicates:
+                source.drop(sample.row, "duplicate")
                 continue
-            source.note(sample.row, kind)
+            else:
+                source.note(sample.row, "duplicate")
         pool.add(key, name, (sample.tokens, sample.trained))
-    source.log_findings()
+
+
+def _separate(pool: Pool, sources: Mapping[str, Source]) -> bool:
+    """Take validation's samples out of training. False if they are all that training has."""
+    if pool.leave_out_copies_of(VALIDATION):
+        return True
+    log.info("data.validation holds every training sample, so no held-out loss is reported.")
+    for source in sources.values():
+        source.noted["in_validation"] = source.dropped.pop("in_validation", 0)
+    return False
 
 
 def _write_splits(

@@ -9,6 +9,7 @@ from snaketune.data.chat import ChatFormat
 from snaketune.data.row import BadRow, Row
 from snaketune.data.shapes import Question
 from snaketune.data.source import Source
+from snaketune.data.typed_tokens import unescaped
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,7 @@ def read_prompts(chat: ChatFormat, source: Source, instruction: str | None) -> I
         tokens = list(chain.from_iterable(chat.tokenizer.encode_pieces([pieces])[0]))
         if context and len(tokens) >= context:
             raise BadRow(f"its {len(tokens):,} tokens fill the model's context of {context:,}")
-        return question, "".join(pieces), tokens
+        return question, unescaped("".join(pieces)), tokens
 
     for row, (question, text, tokens) in source.read(render):
-        if special := chat.special_token_in(each.content for each in question.messages):
-            source.note(row, "special_token", special)
         yield Prompt(row, question, text, tokens)

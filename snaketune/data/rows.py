@@ -1,7 +1,5 @@
 """The rows of a file or a folder, in whichever format each file has."""
 
-import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,8 +11,6 @@ from snaketune.data.text import first_character, open_bytes
 from snaketune.data_files import JSON_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, holds_rows, suffix
 from snaketune.errors import UserError
 from snaketune.store.local import visible_files
-
-log = logging.getLogger(__name__)
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV UTF-8, or unpack it",
@@ -29,7 +25,11 @@ _OTHER_FORMATS = {
 
 
 def read_rows(
-    path: Path, is_known: Callable[[str], bool], skipped: Counter[str], every_column: bool = False
+    path: Path,
+    encoding: str | None,
+    is_known: Callable[[str], bool],
+    skipped: Counter[str],
+    every_column: bool = False,
 ) -> Iterator[Row]:
     """Every row, in order. `is_known` says which column names matter: in Parquet, the others
     are left unread unless `every_column` is set.
@@ -46,10 +46,10 @@ def read_rows(
             from snaketune.data.parquet_rows import read_parquet_rows
 
             yield from read_parquet_rows(file, lambda name: every_column or is_known(name))
-        elif _is_json(file, start):
-            yield from read_json_rows(file, skipped)
+        elif _is_json(file, first_character(start, encoding)):
+            yield from read_json_rows(file, encoding, skipped)
         else:
-            yield from read_table_rows(file, is_known, skipped)
+            yield from read_table_rows(file, encoding, is_known, skipped)
 
 
 def data_files(path: Path) -> list[Path]:
@@ -58,14 +58,12 @@ def data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = list(map(Path, filter(holds_rows, visible_files(path))))
-    if {"train", "test"} <= {word for name in files for word in re.findall("[a-z]+", str(name))}:
-        log.warning("%s holds both train and test files, and all of them are read as one set", path)
     if not files:
         raise UserError(f"{path} holds no file that ends in {', '.join(SUFFIXES)} or those + .gz.")
     return [path / name for name in sorted(files)]
 
 
-def _is_json(file: Path, start: bytes) -> bool:
+def _is_json(file: Path, first: str) -> bool:
     # A table's title can start with a bracket, but hardly with a brace.
     openers = "{" if suffix(file.name) in TABLE_SUFFIXES else "{["
-    return suffix(file.name) in JSON_SUFFIXES or first_character(start) in tuple(openers)
+    return suffix(file.name) in JSON_SUFFIXES or first in tuple(openers)

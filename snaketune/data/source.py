@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _EXAMPLES_KEPT = 5
+_OR_SKIP = "Correct the row, or set skip_bad_rows: true on this source to leave such rows out."
 
 
 class Source:
@@ -26,6 +27,7 @@ class Source:
         """`verbatim` is for rows that are written out again: all columns, and no row skipped."""
         self.path, self._verbatim = path, verbatim
         self.shapes = Shapes(settings.get("columns"))
+        self._encoding: str | None = settings.get("encoding")
         self._limit: int | None = settings.get("limit")
         self._skip_bad_rows: bool = settings.get("skip_bad_rows", False)
         self.rows = 0
@@ -52,6 +54,12 @@ class Source:
         if not self.rows:
             raise UserError(f"{self.path} holds no rows.")
 
+    def reject(self, row: Row, reason: str, cause: str) -> None:
+        """Stop at a row that cannot be used, unless the source asks to leave such rows out."""
+        if not self._skip_bad_rows:
+            raise UserError(f"{row}: {cause}. {_OR_SKIP}")
+        self.drop(row, reason, cause)
+
     def drop(self, row: Row, reason: str, detail: str = "") -> None:
         self.dropped[reason] += 1
         self._remember(row, reason, detail)
@@ -68,13 +76,13 @@ class Source:
             else f"{row.file.relative_to(self.path)}, {row.place}"
         )
 
-    def refuse_losing_most(self, reason: str, mend: str) -> None:
+    def refuse_losing_most(self, reason: str, remedy: str) -> None:
         """`reason` is to blame if it, together with the bad rows, took over half of the rows."""
         lost = self.dropped[reason] + (self.dropped["bad_row"] if reason != "bad_row" else 0)
         if 2 * lost > self.rows:
             raise UserError(
                 f"{self.path}: {lost:,} of {self.rows:,} rows would be left out, such as "
-                f"{self._examples[reason][0]}. {mend}"
+                f"{self._examples[reason][0]}. {remedy}"
             )
 
     def summary(self) -> dict[str, Any]:
@@ -96,7 +104,8 @@ class Source:
                 )
 
     def _filled_rows(self) -> Iterator[Row]:
-        for row in read_rows(self.path, self.shapes.is_known, self._skipped_lines, self._verbatim):
+        is_known, skipped = self.shapes.is_known, self._skipped_lines
+        for row in read_rows(self.path, self._encoding, is_known, skipped, self._verbatim):
             cells = row.value if isinstance(row.value, dict) else {"text": row.value}
             known = [cell for name, cell in cells.items() if self.shapes.is_known(name)]
             if not row.flaw and all(map(is_empty, cells.values())) and (known or not cells):
@@ -107,7 +116,7 @@ class Source:
     def _way_out(self, error: BadRow) -> str:
         if isinstance(error, UnknownShape) or self.rows == 1 or self._verbatim:
             return ""
-        return " Mend the row, or set skip_bad_rows: true on this source to leave such rows out."
+        return f" {_OR_SKIP}"
 
     def _remember(self, row: Row, reason: str, detail: str) -> None:
         if len(self._examples[reason]) < _EXAMPLES_KEPT:

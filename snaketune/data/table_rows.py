@@ -15,10 +15,10 @@ _LINES_SEARCHED_FOR_HEADER = 30
 
 
 def read_table_rows(
-    path: Path, is_known: Callable[[str], bool], skipped: Counter[str]
+    path: Path, encoding: str | None, is_known: Callable[[str], bool], skipped: Counter[str]
 ) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     top = list(islice(lines, _LINES_SEARCHED_FOR_HEADER))
     if not any(line.strip() for line in top):
         top = list(islice(filter(str.strip, lines), 1))

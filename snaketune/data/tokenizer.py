@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snaketune.data.typed_tokens import BREAK, unescaping
 from snaketune.errors import UserError
 from snaketune.files import read_json
 
@@ -31,10 +33,23 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Adds no token of its own."""
-        if self._backend:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-            return [encoding.ids for encoding in encodings]
-        return [self.published.encode(text, add_special_tokens=False) for text in texts]
+        if not self._backend:
+            return [self._encode_slowly(text) for text in texts]
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [
+            (self._unescaping.encode(text, add_special_tokens=False) if BREAK in text else each).ids
+            for text, each in zip(texts, encodings, strict=True)
+        ]
+
+    @cached_property
+    def _unescaping(self) -> Any:
+        return unescaping(self._backend)
+
+    def _encode_slowly(self, text: str) -> list[int]:
+        parts = (
+            self.published.encode(part, add_special_tokens=False) for part in text.split(BREAK)
+        )
+        return [token for part in parts for token in part]
 
     def encode_pieces(self, texts: Sequence[Sequence[str]]) -> list[list[list[int]]]:
         """The tokens of each piece of each text, so that no token spans two pieces.

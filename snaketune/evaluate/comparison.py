@@ -1,15 +1,24 @@
 """The compare step: both models' grades, and what the other steps measured, as metrics.json."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
 from snaketune.errors import UserError
 from snaketune.evaluate import statistics
-from snaketune.evaluate.records import CORRECT_VOTE, GRADES, OUTCOMES, Grade, read_records
+from snaketune.evaluate.records import (
+    CORRECT_VOTE,
+    GRADER,
+    GRADES,
+    OUTCOMES,
+    Grade,
+    ProblemSet,
+    read_records,
+)
 from snaketune.files import read_json
 
 K = TypeVar("K")
@@ -18,6 +27,8 @@ FORMAT = 1
 SIGNIFICANCE = 0.05
 LEAST_KEPT = 0.98
 MOST_LOSS_ADDED = 0.02
+_MODELS = ("base", "tuned")
+_GRADED = re.compile(r"(base|tuned|step-\d+)/")
 
 
 def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
@@ -27,45 +38,74 @@ def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
         return read_json(inputs[name] / file) if name in inputs else None
 
     names = sorted(name.removeprefix("base/") for name in inputs if name.startswith("base/"))
-    grades = {
-        name: tuple(read_records(inputs[f"{m}/{name}"] / GRADES, Grade) for m in ("base", "tuned"))
-        for name in names
-    }
-    sets = compare_sets(grades)
-    overlap = read("overlap", "overlap.json") or {}
+    graded = {key: path for key, path in inputs.items() if _GRADED.match(key)}
+    check_one_grader(graded.values())
+    overlap, data = read("overlap", "overlap.json") or {}, read("prepare", "summary.json")
+    seen = {name: _trained_on(inputs, name, overlap.get(name), data) for name in names}
+    unseen, apart = {}, {}
+    for key, path in graded.items():
+        everything, left_out = read_records(path / GRADES, Grade), seen[key.partition("/")[2]]
+        unseen[key] = [grade for grade in everything if grade.problem not in left_out]
+        apart[key] = [grade for grade in everything if grade.problem in left_out]
+    sets = compare_sets({name: (unseen[f"base/{name}"], unseen[f"tuned/{name}"]) for name in names})
     for name, scores in sets.items():
         scores["source"] = (read(f"problems/{name}", "set.json") or {}).get("source")
         scores["overlap"] = overlap.get(name)
-    training = read("train", "summary.json")
+        if seen[name]:
+            scores["trained_on"] = {
+                "problems": len(seen[name]),
+                **{m: fmean(g.outcome == "correct" for g in apart[f"{m}/{name}"]) for m in _MODELS},
+                "places": list(seen[name].values()),
+            }
+    training, held_out = read("train", "summary.json"), read("held_out", "held_out.json")
+    losses = ["loss", "validation_loss"]
+    if training and data and not data.get("validation_is_held_out", True):
+        training |= dict.fromkeys(("validation_loss_start", "validation_loss_end"))
+        held_out, losses = None, ["loss"]
     metrics = {
         "format": FORMAT,
         "sets": sets,
-        "data": read("prepare", "summary.json"),
+        "data": data,
         "training": training,
-        "loss_curve": _loss_curve(inputs["train"] / "metrics.jsonl") if training else [],
-        "merge": _survival(
-            read("merge", "merge_stats.json"), training, read("held_out", "held_out.json")
-        ),
+        "loss_curve": _loss_curve(inputs["train"] / "metrics.jsonl", losses) if training else [],
+        "merge": _survival(read("merge", "merge_stats.json"), training, held_out),
     }
-    if checkpoints := _compare_checkpoints(inputs, grades):
+    if checkpoints := _compare_checkpoints(unseen, names):
         metrics["checkpoints"] = checkpoints
     return metrics
 
 
+def check_one_grader(folders: Iterable[Path]) -> None:
+    """The plan keys grades by the login node's libraries, but a job may have had others."""
+    files = (folder / GRADER for folder in folders)
+    graders = sorted({json.dumps(read_json(file)) for file in files if file.exists()})
+    if len(graders) > 1:
+        raise UserError(
+            f"Some replies were graded with {graders[0]}, and others with {graders[1]}. "
+            "Grade them all again with -R grade."
+        )
+
+
+def _trained_on(inputs: Mapping[str, Path], name: str, overlap: Any, data: Any) -> dict[int, str]:
+    """The places of the problems that the tuned model was trained on, by their number."""
+    if not overlap:
+        return {}
+    own = [] if (data or {}).get("overlap_dropped") else overlap["places"]
+    places = {*own, *overlap["earlier_places"]}
+    problems = ProblemSet.read(inputs[f"problems/{name}"]).problems
+    return {number: each.place for number, each in enumerate(problems) if each.place in places}
+
+
 def _compare_checkpoints(
-    inputs: Mapping[str, Path], grades: Mapping[str, tuple[list[Grade], ...]]
+    grades: Mapping[str, list[Grade]], names: list[str]
 ) -> list[dict[str, Any]]:
     """Each checkpoint against the base and against the final model."""
-    roles = {name.partition("/")[0] for name in inputs if name.startswith("step-")}
+    roles = {name.partition("/")[0] for name in grades if name.startswith("step-")}
     steps = sorted(int(role.removeprefix("step-")) for role in roles)
-    own = {
-        (step, name): read_records(inputs[f"step-{step}/{name}"] / GRADES, Grade)
-        for step in steps
-        for name in grades
-    }
+    own = {(step, name): grades[f"step-{step}/{name}"] for step in steps for name in names}
     against_base, against_final = (
-        compare_sets({key: (grades[key[1]][side], each) for key, each in own.items()})
-        for side in (0, 1)
+        compare_sets({key: (grades[f"{model}/{key[1]}"], each) for key, each in own.items()})
+        for model in _MODELS
     )
     return [
         {
@@ -74,7 +114,7 @@ def _compare_checkpoints(
                 name: against_base[step, name]["tuned"]
                 | {"against_base": paired(against_base[step, name])}
                 | {"against_final": paired(against_final[step, name])}
-                for name in grades
+                for name in names
             },
         }
         for step in steps
@@ -88,7 +128,7 @@ def paired(scores: dict[str, Any]) -> dict[str, Any]:
 
 def compare_sets(grades: Mapping[K, tuple[list[Grade], ...]]) -> dict[K, dict[str, Any]]:
     """Compare each pair's second grades with its first, as one family of tests."""
-    sets = {name: _compare_set(name, *pair) for name, pair in grades.items()}
+    sets = {name: _compare_set(name, *pair) for name, pair in grades.items() if any(pair)}
     adjusted = statistics.holm([scores["p_value"] for scores in sets.values()])
     for scores, p_value in zip(sets.values(), adjusted, strict=True):
         scores["p_adjusted"] = p_value
@@ -99,7 +139,21 @@ def compare_sets(grades: Mapping[K, tuple[list[Grade], ...]]) -> dict[K, dict[st
         penalty = p_value / scores["p_value"] if scores["p_value"] else len(sets)
         survives = scores["p_without_cut_offs"] * penalty < SIGNIFICANCE
         scores["cut_offs_could_explain"] = scores["verdict"] != "noise" and not survives
-    return sets
+        if scores["cut_offs_could_explain"]:
+            scores["verdict"] = "inconclusive"
+    return {name: sets.get(name) or _without_a_score() for name in grades}
+
+
+def _without_a_score() -> dict[str, Any]:
+    """For a set that has no problem left to score."""
+    nothing = dict.fromkeys(("accuracy", "interval", "mean_tokens"))
+    return {
+        **dict.fromkeys(("problems", "samples", "gained", "lost"), 0),
+        **{model: nothing | {"outcomes": dict.fromkeys(OUTCOMES, 0)} for model in _MODELS},
+        **dict.fromkeys(("difference", "difference_interval", "verdict")),
+        **dict.fromkeys(("p_value", "p_adjusted", "p_without_cut_offs")),
+        "cut_offs_could_explain": False,
+    }
 
 
 def _compare_set(name: object, base: list[Grade], tuned: list[Grade]) -> dict[str, Any]:
@@ -160,10 +214,10 @@ def _count(grades: list[Grade], *outcomes: str) -> list[int]:
     return [sum(grade.outcome in outcomes for grade in problem) for problem in _by_problem(grades)]
 
 
-def _loss_curve(log: Path) -> list[dict[str, Any]]:
-    """Each step, with those of its two losses that were measured."""
+def _loss_curve(log: Path, losses: list[str]) -> list[dict[str, Any]]:
+    """Each step, with those of its losses that were measured."""
     rows = map(json.loads, log.read_text(encoding="utf-8").splitlines())
-    keys = ("step", "loss", "validation_loss")
+    keys = ("step", *losses)
     return [{key: row[key] for key in keys if row.get(key) is not None} for row in rows]
 
 

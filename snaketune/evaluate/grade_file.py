@@ -11,6 +11,7 @@ from snaketune.data.messages import THINK_OPEN
 from snaketune.data.row import BadRow, Number
 from snaketune.data.source import Source
 from snaketune.evaluate.answers import gold_answer
+from snaketune.evaluate.golds import doubt_about
 from snaketune.evaluate.grading import judge_all
 from snaketune.evaluate.records import OUTCOMES
 from snaketune.files import replacing
@@ -18,8 +19,10 @@ from snaketune.files import replacing
 log = logging.getLogger(__name__)
 
 
-def grade_file(path: Path, output: Path, workers: int, seconds: float) -> None:
-    rows = list(Source(path, {}, verbatim=True).read(_case))
+def grade_file(
+    path: Path, output: Path, workers: int, seconds: float, encoding: str | None = None
+) -> None:
+    rows = list(Source(path, {"encoding": encoding}, verbatim=True).read(_case))
     verdicts = judge_all([case for _, case in rows], workers, seconds)
     with replacing(output) as partial, partial.open("w", encoding="utf-8") as file:
         for (row, _), (outcome, answer) in zip(rows, verdicts, strict=True):
@@ -43,6 +46,8 @@ def _case(value: Any) -> tuple[str, str, bool, bool]:
     gold = gold_answer(text_of(cells["answer"], "answer"), "")
     if gold is None:
         raise BadRow("'answer' holds no final answer. Give it bare, after #### or in \\boxed{}")
+    if doubt := doubt_about(gold):
+        raise BadRow(f"the gold answer {gold!r} {doubt}")
     prompt = cells.get("prompt")
     return (
         gold,

@@ -1,5 +1,7 @@
 """The grade step: an outcome for each reply, and which samples of a problem agree."""
 
+import cmath
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -48,13 +50,27 @@ def _wrong_votes(
     for reply, (outcome, answer) in judged:
         if outcome != "correct" and answer is not None and answer not in answers[reply.problem]:
             answers[reply.problem].append(answer)
-    contested = [problem for problem, texts in answers.items() if len(texts) > 1]
-    calls = [(answers[problem],) for problem in contested]
-    groups = run_capped(judge.group_equal, calls, "count votes", workers, seconds) if calls else []
-    firsts = dict(zip(contested, groups, strict=True))
-    return {
-        (problem, text): CORRECT_VOTE + 1 + first
-        for problem, texts in answers.items()
-        # Past the caps, only answers with the same text vote together.
-        for text, first in zip(texts, firsts.get(problem) or range(len(texts)), strict=True)
-    }
+    contested = sorted({text for texts in answers.values() if len(texts) > 1 for text in texts})
+    rough = run_capped(judge.rough_value, [(t,) for t in contested], "read votes", workers, seconds)
+    values = dict(zip(contested, rough, strict=True))
+    # Each pair has the caps to itself, so the number of samples never decides a vote.
+    candidates = (pair for texts in answers.values() for pair in itertools.combinations(texts, 2))
+    pairs = sorted({(a, b) for a, b in candidates if _may_be_equal(values[a], values[b])})
+    verdicts = run_capped(judge.are_equal, pairs, "count votes", workers, seconds)
+    equal = set(itertools.compress(pairs, verdicts))
+    votes: dict[tuple[int, str | None], int] = {}
+    for problem, texts in answers.items():
+        firsts: dict[str, int] = {}
+        for index, text in enumerate(texts):
+            group = next((at for first, at in firsts.items() if (first, text) in equal), index)
+            if group == index:
+                firsts[text] = index
+            votes[problem, text] = CORRECT_VOTE + 1 + group
+    return votes
+
+
+def _may_be_equal(first: complex | str | None, second: complex | str | None) -> bool:
+    """None stands for an answer that alone takes more than the caps."""
+    if isinstance(first, complex) and isinstance(second, complex):
+        return cmath.isclose(first, second, rel_tol=1e-3, abs_tol=1e-5)
+    return first is not None and second is not None

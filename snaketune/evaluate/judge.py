@@ -1,13 +1,16 @@
 """Compare answers with math-verify. Any call may hang or eat memory, so run it in `capped`."""
 
+import cmath
 import logging
 import math
 import re
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
+from zlib import crc32
 
 from math_verify import LatexExtractionConfig, parse, verify
-from sympy import Basic, Float
+from sympy import Basic, Expr, Float, UnevaluatedExpr
 
 from snaketune.evaluate.answers import (
     after_thinking,
@@ -61,13 +64,18 @@ def is_parsable(answer: str) -> bool:
     return bool(_as_words(answer)) or any(not isinstance(each, str) for each in _parse(answer))
 
 
-def group_equal(answers: list[str]) -> list[int]:
-    """For each answer, the index of the first that equals it."""
-    firsts: list[int] = []
-    for index, answer in enumerate(answers):
-        equal = (first for first in dict.fromkeys(firsts) if are_equal(answers[first], answer))
-        firsts.append(next(equal, index))
-    return firsts
+def rough_value(answer: str) -> complex | Literal["none"]:
+    """Its value at one arbitrary point. Answers whose values are far apart are not equal."""
+    value = next(iter(_parse(answer)), None)
+    # To math-verify, 9% equals both 9 and 0.09. Words and lone letters compare as text.
+    if not isinstance(value, Expr) or value.has(UnevaluatedExpr) or _as_words(answer):
+        return "none"
+    point = {each: 1 + crc32(str(each).lower().encode()) / 2**32 for each in value.free_symbols}
+    try:
+        number = complex(value.subs(point).doit().evalf())
+    except Exception:  # SymPy raises all sorts.
+        return "none"
+    return number if cmath.isfinite(number) else "none"
 
 
 def _unmarked_answer(said: str) -> str | None:
@@ -90,6 +98,7 @@ def _with_percent(found: list[Any]) -> str:
     return found[-1] + "\\%" if is_percent and "%" not in found[-1] else found[-1]
 
 
+@lru_cache(maxsize=1024)
 def _parse(answer: str) -> list[Any]:
     # Bare, a fifth of MATH's answers do not parse. In a box, all do.
     boxed = f"\\boxed{{{as_latex(answer)}}}"

@@ -1,20 +1,20 @@
-"""The problems step: prompts with checked gold answers, before any model runs."""
+"""The problems step: distinct prompts with checked gold answers, before any model runs."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from snaketune.data.chat import ChatFormat
-from snaketune.data.prompts import read_prompts
+from snaketune.data.prompts import Prompt, read_prompts
 from snaketune.data.source import Source
 from snaketune.evaluate.answers import gold_answer
 from snaketune.evaluate.capped import run_capped
+from snaketune.evaluate.golds import doubt_about, has_decimal_comma, is_a_list
 from snaketune.evaluate.judge import is_parsable
 from snaketune.evaluate.records import Problem, ProblemSet
 
 _SECONDS_TO_PARSE = 10
-_DECIMAL_COMMA = re.compile(r"[\d.]+,\d\d?|0,\d+")
+_GIVE_GOLD = "Give it bare in an 'answer' column, after #### or in \\boxed{}"
 
 
 def build_problems(
@@ -27,31 +27,28 @@ def build_problems(
     calls = [(gold,) for gold in distinct]
     verdicts = run_capped(is_parsable, calls, "check gold", workers, _SECONDS_TO_PARSE)
     parsable = dict(zip(distinct, verdicts, strict=True))
-    problems, seen = [], set()
+    problems: dict[str, Problem] = {}
     for prompt, gold in zip(prompts, golds, strict=True):
+        key = " ".join(prompt.text.casefold().split())
         if gold is None or parsable[gold] is None:
             typed = prompt.question.answer or prompt.question.solution
-            source.drop(prompt.row, "no_gold", f"no final answer in {typed[-60:]!r}")
-            continue
-        if not parsable[gold]:
-            source.note(prompt.row, "gold_compared_as_text", repr(gold[:60]))
-        if _DECIMAL_COMMA.fullmatch(gold):
-            source.note(prompt.row, "gold_read_as_two_numbers", f"{gold!r}; decimals take a point")
-        if prompt.text in seen:
-            source.note(prompt.row, "duplicate")
-        seen.add(prompt.text)
-        question = prompt.question.messages[-1].content
-        problems.append(
-            Problem(source.label(prompt.row), question, gold, prompt.text, prompt.tokens)
-        )
-    source.refuse_losing_most("bad_row", "Mend them, or check the set's columns.")
-    source.refuse_losing_most(
-        "no_gold", "Give an 'answer' column, or end each solution in #### or \\boxed{}."
-    )
+            cause = f"no final answer in {typed[-60:]!r}. {_GIVE_GOLD}"
+            source.reject(prompt.row, "no_gold", cause)
+        elif doubt := _doubt(gold, prompt, problems.get(key), distinct):
+            source.reject(prompt.row, "no_gold", f"the gold answer {gold[:60]!r} {doubt}")
+        elif key in problems:
+            source.drop(prompt.row, "duplicate", f"a copy of {problems[key].place}")
+        else:
+            if not parsable[gold]:
+                source.note(prompt.row, "gold_compared_as_text", repr(gold[:60]))
+            place, question = source.label(prompt.row), prompt.question.messages[-1].content
+            problems[key] = Problem(place, question, gold, prompt.text, prompt.tokens)
+    source.refuse_losing_most("bad_row", "Correct them, or check the set's columns.")
+    source.refuse_losing_most("no_gold", "Correct them, or check the set's columns.")
     source.log_findings()
     tokenizer = chat.tokenizer
     return ProblemSet(
-        problems,
+        list(problems.values()),
         chat.stop_tokens(),
         chat.stop_text(),
         chat.opens_thinking,
@@ -59,3 +56,11 @@ def build_problems(
         tokenizer.context_length(),
         source.summary(),
     )
+
+
+def _doubt(gold: str, prompt: Prompt, original: Problem | None, golds: list[str]) -> str | None:
+    if original and original.gold != gold:
+        return f"is not that of the same question in {original.place}, {original.gold[:60]!r}"
+    if has_decimal_comma(gold) and not is_a_list(gold, prompt.row.value, golds):
+        return "may be one number or two. Write a decimal point, or a space after the comma"
+    return doubt_about(gold)

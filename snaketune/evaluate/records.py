@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 REPLIES = "replies.jsonl"
 GRADES = "grades.jsonl"
+GRADER = "grader.json"
+PROMPTS = "prompts"
 OUTCOMES = ("correct", "wrong", "cut_off", "unparsable", "timeout")
 CORRECT_VOTE = 0
 
@@ -39,6 +42,12 @@ class ProblemSet:
     """What became of the rows."""
 
     def write(self, folder: Path) -> None:
+        """Generation reads only the copy in prompts/, so no change to a gold answer reaches it."""
+        self._write(folder)
+        prompts = [Problem("", "", "", each.prompt, each.tokens) for each in self.problems]
+        replace(self, problems=prompts, source={})._write(folder / PROMPTS)
+
+    def _write(self, folder: Path) -> None:
         write_records(folder / "problems.jsonl", self.problems)
         write_json(folder / "set.json", {k: v for k, v in vars(self).items() if k != "problems"})
 
@@ -77,6 +86,13 @@ class Grade:
     vote: int | None
     """Samples of one problem with equal answers have the same number. No answer, no vote."""
     tokens: int
+
+
+def grader_versions() -> dict[str, str]:
+    """Of the installed libraries that decide whether two answers are equal."""
+    names = ("math-verify", "latex2sympy2_extended", "sympy")
+    found = ((name, next(iter(metadata.distributions(name=name)), None)) for name in names)
+    return {name: library.version for name, library in found if library}
 
 
 def as_line(record: Any) -> str:

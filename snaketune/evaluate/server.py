@@ -22,6 +22,8 @@ VLLM_COMMAND = (
     # Otherwise the model's generation_config.json changes the sampling defaults.
     *("--generation-config", "vllm"),
 )
+# Not a flag, since a command line is public. The second is llama.cpp's.
+_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "SNAKETUNE_API_KEY")
 _VLLM_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 # Waits until its input closes, which happens however we end, even by SIGKILL. Then it stops the
 # server's process group: politely, and after 20 seconds by force.
@@ -49,7 +51,11 @@ def server_command(settings: Mapping[str, Any], model: Path, port: int, gpus: in
 
 @contextmanager
 def serving(
-    command: Sequence[str], is_ready: Callable[[], bool], log_path: Path, timeout_seconds: float
+    command: Sequence[str],
+    key: str,
+    is_ready: Callable[[], bool],
+    log_path: Path,
+    timeout_seconds: float,
 ) -> Iterator[None]:
     log.info("Starting %s. Its log is %s", shlex.join(command), log_path)
     words, variables = in_the_image(command)
@@ -58,7 +64,7 @@ def serving(
         try:
             server = subprocess.Popen(
                 words,
-                env=variables,
+                env=variables | dict.fromkeys(_KEY_VARIABLES, key),
                 stdin=quiet,
                 stdout=output,
                 stderr=output,

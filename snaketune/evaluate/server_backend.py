@@ -2,6 +2,7 @@
 
 import os
 import queue
+import secrets
 import threading
 from contextlib import AbstractContextManager, nullcontext
 
@@ -23,9 +24,12 @@ def generate_on_server(job: Job, problem_set: ProblemSet, requests: list[Request
         client = Client(named["url"], named["model"], problem_set, seconds, key)
     else:
         model, port = job.inputs["model"].absolute(), free_ports(1)[0]
-        client = Client(f"http://127.0.0.1:{port}/v1", str(model), problem_set, seconds)
+        # Every user of the node can reach a loopback port.
+        key = secrets.token_urlsafe(32)
+        client = Client(f"http://127.0.0.1:{port}/v1", str(model), problem_set, seconds, key)
         command = server_command(job.settings, model, port, job.options["gpus"])
-        server = serving(command, client.is_ready, job.state / f"server-{job.part}.log", seconds)
+        log_path = job.state / f"server-{job.part}.log"
+        server = serving(command, key, client.is_ready, log_path, seconds)
     with server:
         client.agree_on_prompts(requests[0])
         _ask_all(job, client, requests)
@@ -65,9 +69,8 @@ def _ask_all(job: Job, client: Client, requests: list[Request]) -> None:
             else:
                 errors.append(result)
     if errors and isinstance(errors[0], UserError):
-        raise UserError(
-            f"{errors[0]} Nothing was scored. The finished replies are saved, so running the same "
-            "command again goes on from there."
-        )
+        resumes = " The finished replies are saved, so the same command goes on from there."
+        is_ours = "url" not in job.settings["server"]
+        raise UserError(f"{errors[0]} Nothing was scored.{resumes * is_ours}")
     if errors:
         raise errors[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snaketune.evaluate.comparison import compare_sets, paired
+from snaketune.evaluate.comparison import check_one_grader, compare_sets, paired
 from snaketune.evaluate.records import GRADES, Grade, ProblemSet, read_records
 from snaketune.files import read_json
 
@@ -17,8 +17,9 @@ def compare_runs(runs: list[dict[str, Any]], inputs: Mapping[str, Path]) -> dict
     """For the run at index N, `inputs` has `N/compare`, `N/tuned/SET` and `N/problems/SET`."""
     labels = [run["label"] for run in runs]
     metrics = [read_json(inputs[f"{n}/compare"] / "metrics.json") for n in range(len(runs))]
-    grades = {name: _common_grades(inputs, name, len(runs)) for name in metrics[0]["sets"]}
-    rankings = {name: _highest_first(each) for name, each in grades.items()}
+    check_one_grader(path for role, path in inputs.items() if role.split("/")[1] == "tuned")
+    grades = {name: _common_grades(inputs, name, metrics) for name in metrics[0]["sets"]}
+    rankings = {name: _highest_first(each) if each[0] else [] for name, each in grades.items()}
     # The leader is picked after the fact, so every pair counts as a test, not only its own.
     tests = compare_sets(
         {
@@ -48,11 +49,12 @@ def compare_runs(runs: list[dict[str, Any]], inputs: Mapping[str, Path]) -> dict
     }
 
 
-def _common_grades(inputs: Mapping[str, Path], name: str, runs: int) -> list[list[Grade]]:
-    """Of the problems that every run has. One model's chat template can refuse a row."""
-    sets = (ProblemSet.read(inputs[f"{run}/problems/{name}"]) for run in range(runs))
+def _common_grades(inputs: Mapping[str, Path], name: str, metrics: list[Any]) -> list[list[Grade]]:
+    """Of the problems that every run has, and none was trained on. A template can refuse a row."""
+    seen = {p for run in metrics for p in run["sets"][name].get("trained_on", {}).get("places", ())}
+    sets = (ProblemSet.read(inputs[f"{run}/problems/{name}"]) for run in range(len(metrics)))
     rows = [[(problem.place, problem.gold) for problem in each.problems] for each in sets]
-    common = set(rows[0]).intersection(*rows)
+    common = {row for row in rows[0] if row[0] not in seen}.intersection(*rows)
     grades = []
     for run, own in enumerate(rows):
         kept = (index for index, row in enumerate(own) if row in common)

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from snaketune.errors import UserError
 from snaketune.weights.checkpoint import Checkpoint
+from snaketune.weights.formats import ADAPTER_CONFIG
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -35,8 +36,8 @@ def load_model(
     checkpoint = Checkpoint(folder)
     options = {"config": config, "dtype": dtype, "device_map": device, "output_loading_info": True}
     loader: Any = AutoModelForCausalLM
-    if checkpoint.is_fp8:
-        # transformers' own dequantiser misreads tensors whose last block is ragged.
+    # transformers misreads fp8 whose last block is ragged, and applies an adapter that it finds.
+    if checkpoint.is_fp8 or (folder / ADAPTER_CONFIG).exists():
         weights = {name: checkpoint.read(name) for name in checkpoint.names}
         with torch.device("meta"):
             loader = type(loader.from_config(config, trust_remote_code=trust_remote_code))

@@ -17,7 +17,7 @@ _MODULES = {
     "cast": ["tqdm"],
     "prepare": ["transformers", "jinja2", "pyarrow"],
     "train": ["torch", "transformers", "safetensors"],
-    "merge": ["torch", "tqdm"],
+    "merge": ["torch", "tqdm", "transformers", "jinja2"],
     "generate": ["torch", "transformers"],
     "grade": ["math_verify"],
 }

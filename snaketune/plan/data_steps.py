@@ -1,16 +1,22 @@
 """The steps that turn data sets into training samples and evaluation problems."""
 
+from pathlib import Path
 from typing import Any
 
 from snaketune.config.data import DataSource
 from snaketune.config.schema import Config
 from snaketune.plan.graph import Graph
+from snaketune.plan.lineage import earlier_samples
 from snaketune.plan.sources import Model, Sources
-from snaketune.store.step import Input, Step
+from snaketune.store.local import describe_local
+from snaketune.store.step import Input, Local, Step
 
 PREPARE_VERSION = 1
 PROBLEMS_VERSION = 1
 OVERLAP_VERSION = 1
+PREPARE_REVISION = 2
+PROBLEMS_REVISION = 2
+OVERLAP_REVISION = 2
 
 
 def add_prepare(graph: Graph, config: Config, sources: Sources, model: Model) -> Step:
@@ -23,7 +29,8 @@ def add_prepare(graph: Graph, config: Config, sources: Sources, model: Model) ->
     if config.data.overlap == "drop":
         settings["sets"] = _set_settings(config)
         inputs |= _set_inputs(config, sources)
-    return graph.add("prepare", Step("prepare", "prepare", PREPARE_VERSION, settings, inputs))
+    step = Step("prepare", "prepare", PREPARE_VERSION, settings, inputs, revision=PREPARE_REVISION)
+    return graph.add("prepare", step)
 
 
 def add_problems(graph: Graph, config: Config, sources: Sources, model: Model) -> dict[str, Step]:
@@ -33,21 +40,36 @@ def add_problems(graph: Graph, config: Config, sources: Sources, model: Model) -
         settings = config.eval.problem_settings(name) | config.data.chat_settings()
         settings["trust_remote_code"] = config.model.trust_remote_code
         inputs = {"tokenizer": model.tokenizer, "problems": sets[f"sets/{name}"]}
-        step = Step(graph.name("problems", name), "problems", PROBLEMS_VERSION, settings, inputs)
+        step = Step(
+            graph.name("problems", name),
+            "problems",
+            PROBLEMS_VERSION,
+            settings,
+            inputs,
+            revision=PROBLEMS_REVISION,
+        )
         steps[name] = graph.add("prepare", step)
     return steps
 
 
-def add_overlap(graph: Graph, config: Config, sources: Sources) -> Step:
-    """Look for evaluation problems in the training rows. Only the report depends on it."""
+def add_overlap(
+    graph: Graph, config: Config, sources: Sources, model: Model, train: Step, store: Path
+) -> Step:
+    """Look for evaluation problems in all that the model is trained on. Scores depend on it."""
     training = config.data.training_sources()
     readings = [{"name": name} | source.reading() for name, source in training.items()]
-    settings = {
+    settings: dict[str, Any] = {
         "sources": [{k: v for k, v in each.items() if k != "weight"} for each in readings],
         "sets": _set_settings(config),
     }
     inputs = _data_inputs(training, sources) | _set_inputs(config, sources)
-    return graph.add("prepare", Step("overlap", "overlap", OVERLAP_VERSION, settings, inputs))
+    starts = (model.weights, train.inputs.get("start"))
+    folders = [Path(each.path) for each in starts if isinstance(each, Local)]
+    for number, samples in enumerate(earlier_samples(folders, store)):
+        inputs |= {f"earlier/{number}": describe_local(samples, store), "decoder": model.tokenizer}
+        settings["trust_remote_code"] = config.model.trust_remote_code
+    step = Step("overlap", "overlap", OVERLAP_VERSION, settings, inputs, revision=OVERLAP_REVISION)
+    return graph.add("prepare", step)
 
 
 def _data_inputs(named: dict[str, DataSource], sources: Sources) -> dict[str, Input]:

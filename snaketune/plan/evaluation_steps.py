@@ -1,13 +1,16 @@
 """The steps that score the base and the tuned model, and the listed checkpoints."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from snaketune.config.schema import Config
+from snaketune.evaluate.records import PROMPTS, grader_versions
 from snaketune.plan.graph import Graph
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
-from snaketune.store.step import Input, Step
+from snaketune.store.step import Input, Local, Step
+from snaketune.weights.formats import ADAPTER_CONFIG
 from snaketune.weights.kept_checkpoint import find_checkpoint
 
 GENERATE_VERSION = 1
@@ -15,6 +18,7 @@ GRADE_VERSION = 1
 VALIDATE_VERSION = 1
 COMPARE_VERSION = 1
 CHECKPOINT_VERSION = 1
+COMPARE_REVISION = 2
 
 
 def add_evaluation(
@@ -32,7 +36,8 @@ def add_evaluation(
     # A model that needs a server does not fit the one device that measures this loss.
     if config.eval.backend == "transformers":
         inputs["held_out"] = _add_held_out_loss(graph, config, run)
-    compare = graph.add("evaluate", Step("compare", "compare", COMPARE_VERSION, {}, inputs))
+    step = Step("compare", "compare", COMPARE_VERSION, {}, inputs, revision=COMPARE_REVISION)
+    compare = graph.add("evaluate", step)
     graph.link("metrics.json", compare, "metrics.json")
     return compare
 
@@ -59,21 +64,26 @@ def _add_checkpoint(graph: Graph, number: int, run: dict[str, Step]) -> Input:
 def _add_scoring(
     graph: Graph, config: Config, label: tuple[str, str], model: Input, problems: Step
 ) -> Input:
+    # Revision 1 applied an adapter that lay beside the weights. Other replies of it are sound.
+    had_adapter = isinstance(model, Local) and Path(model.path, ADAPTER_CONFIG).exists()
     generate = Step(
         graph.name("generate", *label),
         "generate",
         GENERATE_VERSION,
         config.eval.generation_settings(config.seed, label[0]) | _model_settings(config),
-        {"model": model, "problems": problems.output()},
+        {"model": model, "problems": replace(problems.output(), only=PROMPTS)},
         config.eval.generation_options() | _device_options(config),
         parts=config.cluster.stages.generate.jobs,
         repeatable=False,
+        # Nothing shows which weights a server holds, if the job did not start it.
+        reusable=not config.eval.endpoint(label[0]),
+        revision=2 if had_adapter else 1,
     )
     inputs: dict[str, Input] = {
         "replies": graph.add("evaluate", generate).output(),
         "problems": problems.output(),
     }
-    settings = config.eval.grading_settings()
+    settings = config.eval.grading_settings() | {"grader": grader_versions()}
     grade = Step(graph.name("grade", *label), "grade", GRADE_VERSION, settings, inputs)
     return graph.add("evaluate", grade).output()
 

@@ -20,6 +20,7 @@ from snaketune.images.recipe import read_pins
 from snaketune.plan.commands import Call, shell_command
 from snaketune.plan.evaluation_steps import check_checkpoints_were_kept
 from snaketune.plan.graph import Graph
+from snaketune.plan.migration import migrate
 from snaketune.plan.results import Results
 from snaketune.plan.schedule import Request, schedule
 from snaketune.plan.sweep import build_runs
@@ -68,6 +69,7 @@ class Invocation:
         with stopping_on_mistakes():
             if not dry_run:
                 claim(self._plan, graph.goals("all"))
+                migrate(self._plan.store)
             survey = Survey(self._plan)
             schedule(graph, self._plan, request, survey)
             self._explain_repairs()

@@ -48,7 +48,7 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
     merge = add_merges(graph, config, model, train)
     # Like is scored against like: an fp8 export against the fp8 original.
     base = model.weights if config.merge.dtype == "fp8" else bf16
-    overlap = add_overlap(graph, config, sources)
+    overlap = add_overlap(graph, config, sources, model, train, store)
     run = {"prepare": prepare, "overlap": overlap, "train": train, "merge": merge}
     compare = add_evaluation(graph, config, base, problems, run)
     add_preflight(graph, config, train)

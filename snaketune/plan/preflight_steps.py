@@ -15,12 +15,15 @@ def add_preflight(graph: Graph, config: Config, train: Step) -> None:
     options = options_for(config)
     # Here the allocation is what changes the result, so that two clusters' checks never meet.
     resources = config.cluster.stage("train").model_dump(mode="json", exclude_none=True)
-    # These may hold tokens, and settings go into a manifest that a shared store shows to others.
+    # These belong to the site, and settings go into a manifest that a shared store shows to others.
     private = ("environment", "setup")
     resources |= {key: hash_json(resources[key]) for key in private if resources.get(key)}
     settings = {"engine": config.train.engine, "resources": resources, **options}
     name, tools = graph.name("preflight"), dict(train.tools)
-    graph.add("preflight", Step(name, "preflight", PREFLIGHT_VERSION, settings, {}, options, tools))
+    graph.add(
+        "preflight",
+        Step(name, "preflight", PREFLIGHT_VERSION, settings, {}, options, tools, reusable=False),
+    )
 
 
 def options_for(config: Config) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from snaketune.store.step import Input, Step
 
 REPORT_VERSION = 2
 CARD_VERSION = 1
+REPORT_REVISION = 2
+CARD_REVISION = 2
 _LAYOUT = ("nodes", "gpus_per_node", "ranks_per_node", "device", "runtime", "network")
 
 
@@ -24,7 +26,15 @@ def add_report(graph: Graph, resolved: dict[str, Any], compare: Step) -> None:
         "config": _shown(resolved),
         "products": {step.name: key for key, step in graph.steps.items() if key in timed},
     }
-    step = Step("report", "report", REPORT_VERSION, _departures(resolved), inputs, options)
+    step = Step(
+        "report",
+        "report",
+        REPORT_VERSION,
+        _departures(resolved),
+        inputs,
+        options,
+        revision=REPORT_REVISION,
+    )
     graph.link("report.html", graph.add("report", step), "report.html")
 
 
@@ -36,9 +46,10 @@ def add_cards(graph: Graph, resolved: dict[str, Any], compare: Step) -> None:
         "merged": compare.inputs["merge"],
     }
     options = {"config": _shown(resolved)}
-    step = graph.add(
-        "report", Step("card", "card", CARD_VERSION, _departures(resolved), inputs, options)
+    step = Step(
+        "card", "card", CARD_VERSION, _departures(resolved), inputs, options, revision=CARD_REVISION
     )
+    graph.add("report", step)
     graph.with_cards = {folder: (step.product, folder) for folder in ("adapter", "merged")}
     if graph.links["export"] == graph.links["merged"]:
         graph.with_cards["export"] = graph.with_cards["merged"]

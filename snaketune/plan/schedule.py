@@ -28,8 +28,7 @@ def schedule(graph: Graph, plan: Plan, request: Request, survey: Survey) -> None
     if omitted:
         goals = wanted - {need for product in wanted for need in graph.steps[product].needs}
     redo = wanted if request.redo_all else wanted & graph.followers(_products(graph, request.redo))
-    # Preflight measures the cluster as it is now, so an earlier result never stands in.
-    redo = redo | {product for product in wanted if graph.steps[product].kind == "preflight"}
+    redo = redo | {product for product in wanted if not graph.steps[product].reusable}
 
     running = redo | {goal for goal in goals if not survey.is_valid(goal)}
     while True:

@@ -15,9 +15,11 @@ from snaketune.config.schema import ModelConfig
 from snaketune.errors import UserError, did_you_mean
 from snaketune.plan.graph import Graph
 from snaketune.sources import lock, model_files
+from snaketune.sources.dataset_files import folder_files
 from snaketune.store.local import describe_local, visible_files
 from snaketune.store.step import Input, Made, Step
 from snaketune.weights.checkpoint import Checkpoint
+from snaketune.weights.side_files import companion_files, tokenizer_files
 
 DOWNLOAD_VERSION = 1
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -32,6 +34,8 @@ class Model:
     config: dict[str, Any]
     is_fp8: bool
     commit: str | None = None
+    companions: Input | None = None
+    """A local model's licence and the like. Only the merge copies them, so they retrain nothing."""
 
 
 class Sources:
@@ -54,7 +58,7 @@ class Sources:
         needed = allowed(entry["files"])
         return Model(
             weights=self._download("model", entry, needed),
-            tokenizer=self._download("tokenizer", entry, model_files.tokenizer_files(needed)),
+            tokenizer=self._download("tokenizer", entry, tokenizer_files(needed)),
             config=entry["model_config"],
             is_fp8=entry["fp8"],
             commit=entry["commit"],
@@ -70,15 +74,23 @@ class Sources:
                 )
             return self._builtin(label, name, split, catalogue.DATA[name])
         if path := local_path(data.source, key):
-            if data.config or data.split or data.revision:
-                raise UserError(
-                    f"{key}: `config`, `split` and `revision` choose within a Hub data set, but "
-                    f"{path} is a local path. Name the very file or folder to read instead."
-                )
-            return describe_local(path, self._store)
+            return self._local_data(key, path, data, default_split)
         entry = lock.locked_dataset(data.source, data.revision, data.config, split)
         self.data_commits[data.source, data.revision] = entry["commit"]
         return self._download(label, entry, list(entry["files"]))
+
+    def _local_data(self, key: str, path: Path, data: DataSource, default_split: str) -> Input:
+        if data.revision:
+            raise UserError(f"{key}: `revision` is for the Hub, and {path} is a local path.")
+        if path.is_dir():
+            files = folder_files(path, data.config, data.split, default_split)
+            return describe_local(path, self._store, files)
+        if data.config or data.split:
+            raise UserError(
+                f"{key}: `config` and `split` choose within a Hub data set or a folder, but "
+                f"{path} is one file. Leave them out."
+            )
+        return describe_local(path, self._store)
 
     def _local_model(self, folder: Path, allowed: Callable[[list[str]], list[str]]) -> Model:
         if not folder.is_dir():
@@ -93,8 +105,10 @@ class Sources:
         is_fp8 = Checkpoint(folder).is_fp8
         needed = allowed(model_files.model_files(names, read, where))
         weights = describe_local(folder, self._store, needed)
-        tokenizer = describe_local(folder, self._store, model_files.tokenizer_files(needed))
-        return Model(weights, tokenizer, config, is_fp8)
+        tokenizer = describe_local(folder, self._store, tokenizer_files(needed))
+        passed_on = companion_files(names)
+        companions = describe_local(folder, self._store, passed_on) if passed_on else None
+        return Model(weights, tokenizer, config, is_fp8, companions=companions)
 
     def _download(self, label: str, entry: lock.Entry, names: list[str]) -> Made:
         # Keyed by content, so that a commit which only edits the README changes nothing.
@@ -109,6 +123,10 @@ class Sources:
         name = self._graph.name("download", label)
         step = Step(name, "download", DOWNLOAD_VERSION, settings, {}, options)
         return self._graph.add("download", step).output()
+
+
+def hub_id(source: str) -> str | None:
+    return source if _HUB_ID.fullmatch(source) and not Path(source).exists() else None
 
 
 def local_path(source: str, key: str) -> Path | None:

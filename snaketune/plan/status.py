@@ -41,6 +41,8 @@ def statuses(pipeline: Pipeline, jobs: dict[str, list[slurm.Status]]) -> Iterato
         state, notes = _state(step, product, survey, jobs.get(name, []))
         if state == "missing" and will_run and not notes:
             notes = changes.of(step)
+        elif state == "cached" and not step.reusable:
+            notes = ["every run does it afresh"]
         elif state == "cached" and will_run:
             notes = ["runs again if an input is rebuilt with other bytes"]
         elif state not in ("cached", "running", "queued") and not will_run:

@@ -15,6 +15,7 @@ from snaketune.store.plan import Plan
 from snaketune.store.step import Input, Step
 
 SWEEP_VERSION = 1
+SWEEP_REVISION = 2
 
 
 def build_runs(runs: Runs, envs: Path) -> Pipeline:
@@ -96,7 +97,14 @@ def _add_comparison(
         }
         settings = dict(flat(variants[label]))
         runs.append({"label": label, "name": pipeline.plan.config["name"], "settings": settings})
-    step = Step("sweep", "sweep", SWEEP_VERSION, {"name": name, "runs": runs}, inputs)
+    step = Step(
+        "sweep",
+        "sweep",
+        SWEEP_VERSION,
+        {"name": name, "runs": runs},
+        inputs,
+        revision=SWEEP_REVISION,
+    )
     graph.add("report", step)
     for file in ("report.html", "sweep.json"):
         graph.link(file, step, file)

@@ -12,16 +12,16 @@ from snaketune.files import read_json
 from snaketune.images.recipe import read_pins
 from snaketune.models.families import FAMILIES
 from snaketune.plan.graph import Graph
-from snaketune.plan.sources import Model
+from snaketune.plan.sources import Model, hub_id
 from snaketune.store.claims import RESULTS
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Made, Step
+from snaketune.weights.adapter_settings import check_trainable
 from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 TRAIN_VERSION = 1
 ENVIRONMENT_VERSION = 1
 _ADAPTER_FILES = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-_NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
 
 
 def add_train(
@@ -76,6 +76,7 @@ def options_for(config: Config) -> dict[str, Any]:
     return config.train.options() | {
         "name": config.name,
         "base_model": config.model.source,
+        "hub_id": hub_id(config.model.source),
         "device": cluster.device_for("train"),
         "nodes": cluster.nodes,
         "ranks_per_node": cluster.ranks,
@@ -92,11 +93,10 @@ def resolve_lora(config: Config) -> LoraConfig:
     theirs = read_json(file)
     if not isinstance(theirs, dict) or theirs.get("peft_type") != "LORA":
         raise UserError(f"lora.start_from: {file} does not describe a LoRA adapter.")
-    if used := [name for name in _NOT_PLAIN_LORA if theirs.get(name)]:
-        raise UserError(
-            f"lora.start_from: {file} sets {', '.join(used)}, and training goes on only from plain "
-            "LoRA. Merge it into its base with scripts/merge.py, and tune that model instead."
-        )
+    try:
+        check_trainable(theirs, file)
+    except UserError as error:
+        raise UserError(f"lora.start_from: {error}") from None
     rank, targets = theirs.get("r", 8), theirs.get("target_modules") or lora.targets
     # rsLoRA divides by the rank's root, which is plain LoRA with another alpha.
     alpha = theirs.get("lora_alpha", 8) * (math.sqrt(rank) if theirs.get("use_rslora") else 1)

@@ -7,6 +7,7 @@ from snaketune.store.step import Input, Step
 
 CAST_VERSION = 1
 MERGE_VERSION = 1
+MERGE_REVISION = 2
 
 
 def add_cast(graph: Graph, config: Config, model: Model) -> Input:
@@ -25,8 +26,23 @@ def add_merges(graph: Graph, config: Config, model: Model, train: Step) -> Step:
         settings = {"dtype": dtype, "rounding": config.merge.rounding, "seed": config.seed}
         # The download is half the cast's size, and the cast can be deleted after training.
         inputs = {"base": model.weights, "adapter": train.output("adapter")}
+        inputs |= {"companions": model.companions} if model.companions else {}
+        # They show which token ends a reply, and the adapter's key has them already.
+        options = config.data.chat_settings() | {
+            "trust_remote_code": config.model.trust_remote_code
+        }
         jobs = config.cluster.stages.merge.jobs
-        return graph.add(target, Step(target, "merge", MERGE_VERSION, settings, inputs, parts=jobs))
+        step = Step(
+            target,
+            "merge",
+            MERGE_VERSION,
+            settings,
+            inputs,
+            options,
+            parts=jobs,
+            revision=MERGE_REVISION,
+        )
+        return graph.add(target, step)
 
     merge = add("merge", config.merge.dtype)
     graph.link("merged", merge)

@@ -11,16 +11,19 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from snaketune.files import PARTIAL_SUFFIX, write_text
+from snaketune.data.stop_tokens import GENERATION_CONFIG
+from snaketune.files import PARTIAL_SUFFIX, read_json, write_json, write_text
 from snaketune.job import Job
-from snaketune.report.cards import model_card
+from snaketune.report.cards import hub_id, model_card
 from snaketune.report.findings import read_metrics
 from snaketune.store.inputs import product_behind
+from snaketune.weights.formats import ADAPTER_CONFIG
 
 log = logging.getLogger(__name__)
 
 FOLDERS = ("adapter", "merged")
 CARD = "README.md"
+_SETTINGS = f"adapter/{ADAPTER_CONFIG}"
 
 
 def write_folders(job: Job) -> None:
@@ -36,13 +39,19 @@ def write_folders(job: Job) -> None:
             "The store's file system made no hard links, so adapter/ and merged/ hold symbolic "
             "ones. Copy them with `cp -rL`."
         )
+    config = job.options["config"]
+    # The adapter may have been trained under another name for the same weights.
+    base = {"base_model_name_or_path": hub_id(config["model"])}
+    write_json(job.output / _SETTINGS, read_json(job.output / _SETTINGS) | base)
+    generation = job.output / "merged" / GENERATION_CONFIG
+    stop_tokens = read_json(generation).get("eos_token_id") if generation.exists() else None
     for folder in FOLDERS:
-        write_text(job.output / folder / CARD, model_card(folder, job.options["config"], metrics))
+        write_text(job.output / folder / CARD, model_card(folder, config, metrics, stop_tokens))
 
 
 def known_hashes(job: Job) -> dict[str, str]:
     """So that sealing neither reads the whole model again nor vouches for an edited copy."""
-    return {name: digest for name, _, digest in _sealed_files(job)}
+    return {name: digest for name, _, digest in _sealed_files(job) if name != _SETTINGS}
 
 
 def _sealed_files(job: Job) -> Iterator[tuple[str, Path, str]]:

@@ -13,14 +13,12 @@ from snaketune.report.templating import setting
 
 _OPTIONS = TrainConfig().options()
 _TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in _OPTIONS]
-_LOADERS = {
-    "adapter": ("peft", "AutoPeftModelForCausalLM"),
-    "merged": ("transformers", "AutoModelForCausalLM"),
-}
-_LOADING = 'from {0} import {1}\n\nmodel = {1}.from_pretrained("FOLDER_OR_HUB_ID")'
+_LIBRARIES = {"adapter": "peft", "merged": "transformers"}
 
 
-def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> str:
+def model_card(
+    kind: str, config: dict[str, Any], metrics: dict[str, Any], stop_tokens: Any = None
+) -> str:
     """`kind` is `adapter` or `merged`. `config` is the resolved one."""
     config, metrics = _with_public_set_names(config, metrics)
     base, merge = _source(config["model"]), config["merge"]
@@ -31,7 +29,7 @@ def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> st
         f"---\n{_front_matter(kind, config, metrics).to_yaml()}\n---",
         f"# {_text(config['name'])}",
         f"{what} It was made with snaketune. The base model's and the data's licences apply.",
-        f"```python\n{_LOADING.format(*_LOADERS[kind])}\n```",
+        "\n".join(["```python", *_loading(kind, hub_id(config["model"]), stop_tokens), "```"]),
         "## Scores",
         _scores(config, metrics),
         *(f"**Warning.** {_text(warning)}" for warning in findings.warnings(metrics)),
@@ -45,6 +43,20 @@ def model_card(kind: str, config: dict[str, Any], metrics: dict[str, Any]) -> st
     return ("\n\n".join(sections) + "\n").encode(errors="replace").decode()
 
 
+def _loading(kind: str, base: str | None, stop_tokens: Any) -> list[str]:
+    imports = ["from transformers import AutoModelForCausalLM", ""]
+    if kind == "merged":
+        return [*imports, 'model = AutoModelForCausalLM.from_pretrained("FOLDER_OR_HUB_ID")']
+    return [
+        "from peft import PeftModel",
+        *imports,
+        f'base = AutoModelForCausalLM.from_pretrained("{base or "BASE_FOLDER"}")',
+        # An adapter cannot carry a generation config.
+        *([] if stop_tokens is None else [f"base.generation_config.eos_token_id = {stop_tokens}"]),
+        'model = PeftModel.from_pretrained(base, "FOLDER_OR_HUB_ID")',
+    ]
+
+
 def _with_public_set_names(
     config: dict[str, Any], metrics: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -52,7 +64,7 @@ def _with_public_set_names(
     sets, scores = {}, {}
     for name, source in config["eval"]["sets"].items():
         base_name = PurePath(source["source"]).name
-        is_path = not _hub_id(source) and PurePath(name).name == base_name
+        is_path = not hub_id(source) and PurePath(name).name == base_name
         shown = wanted = base_name if is_path and base_name else name
         number = 1
         while shown in sets:
@@ -67,38 +79,43 @@ def _front_matter(kind: str, config: dict[str, Any], metrics: dict[str, Any]) ->
     results = [
         EvalResult(
             task_type="text-generation",
-            dataset_type=_hub_id(source) or "custom",
+            dataset_type=hub_id(source) or "custom",
             dataset_name=name,
             # The Hub's library would take all local sets for one.
-            dataset_config=source.get("config") if _hub_id(source) else name,
-            dataset_split=source.get("split", "test") if _hub_id(source) else None,
+            dataset_config=source.get("config") if hub_id(source) else name,
+            dataset_split=source.get("split", "test") if hub_id(source) else None,
             dataset_revision=source.get("revision"),
             metric_type="accuracy",
             metric_name=f"Accuracy on {metrics['sets'][name]['problems']} problems",
             metric_value=round(metrics["sets"][name]["tuned"]["accuracy"], 4),
         )
         for name, source in config["eval"]["sets"].items()
+        if metrics["sets"][name]["problems"]
     ]
-    base, relation = _hub_id(config["model"]), "adapter" if kind == "adapter" else "finetune"
+    base, relation = hub_id(config["model"]), "adapter" if kind == "adapter" else "finetune"
     return ModelCardData(
         base_model=base,
         base_model_relation=base and relation,
-        datasets=list(dict.fromkeys(filter(None, map(_hub_id, _training_sources(config))))) or None,
-        library_name=_LOADERS[kind][0],
+        datasets=list(dict.fromkeys(filter(None, map(hub_id, _training_sources(config))))) or None,
+        library_name=_LIBRARIES[kind],
         pipeline_tag="text-generation",
         tags=["lora", "sft", "snaketune"],
         model_name=config["name"],
-        eval_results=results,
+        eval_results=results or None,
     )
 
 
 def _scores(config: dict[str, Any], metrics: dict[str, Any]) -> str:
     rows = []
     for name, scores in metrics["sets"].items():
+        label = f"{_text(name)}: {_source(config['eval']['sets'][name])}"
+        if not scores["problems"]:
+            rows.append([label, "0", "–", "–", "–", findings.verdict(scores)])
+            continue
         low, high = map(findings.points, scores["difference_interval"])
         rows.append(
             [
-                f"{_text(name)}: {_source(config['eval']['sets'][name])}",
+                label,
                 f"{scores['problems']:,}",
                 *(findings.percent(scores[model]["accuracy"]) for model in ("base", "tuned")),
                 f"{findings.points(scores['difference'])} ({low} to {high})",
@@ -134,7 +151,7 @@ def _settings(config: dict[str, Any]) -> list[tuple[str, Any]]:
 
     lora = dict(config["lora"])
     if "start_from" in lora:
-        lora["start_from"] = "/".join(PurePath(lora["start_from"]).parts[-2:])
+        lora["start_from"] = _last_parts(PurePath(lora["start_from"]))
     shown = {
         "seed": config["seed"],
         "precision": config["precision"],
@@ -147,19 +164,24 @@ def _settings(config: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(_text(key), value) for key, value in flat(shown)]
 
 
+def _last_parts(path: PurePath) -> str:
+    """Of results/NAME/adapter, the run's name too. Any other parent may be a user's name."""
+    return "/".join(path.parts[-2:]) if path.parent.parent.name == "results" else path.name
+
+
 def _training_sources(config: dict[str, Any]) -> list[dict[str, Any]]:
     sources = config["data"]["train"]
     return sources if isinstance(sources, list) else [sources]
 
 
-def _hub_id(source: dict[str, Any]) -> str | None:
+def hub_id(source: dict[str, Any]) -> str | None:
     """In a resolved config, the Hub's sources are the ones with a revision."""
     return source["source"] if source.get("revision") else None
 
 
 def _source(source: dict[str, Any]) -> str:
-    if hub_id := _hub_id(source):
-        return f"{_text(hub_id)} (revision {_text(source['revision'][:12])})"
+    if repo := hub_id(source):
+        return f"{_text(repo)} (revision {_text(source['revision'][:12])})"
     return _text(PurePath(source["source"]).name or source["source"])
 
 

@@ -33,6 +33,9 @@ def p_text(p_value: float) -> str:
 def summary(metrics: dict[str, Any]) -> str:
     lines = []
     for name, scores in metrics["sets"].items():
+        if not scores["problems"]:
+            lines.append(f"{name}: {verdict(scores)}")
+            continue
         lines.append(f"{name}: {scores_line(scores)}. {verdict(scores)}")
         for checkpoint in metrics.get("checkpoints", []):
             accuracy = percent(checkpoint["sets"][name]["accuracy"])
@@ -52,12 +55,14 @@ def scores_line(scores: dict[str, Any]) -> str:
 
 
 def verdict(scores: dict[str, Any]) -> str:
+    if not scores["problems"]:
+        return "There is no score, because the model was trained on every problem."
     if scores["verdict"] == "noise":
         if not scores["gained"] + scores["lost"]:
             return "No problem changed its score."
         return "The difference may be noise."
     if scores["cut_offs_could_explain"]:
-        direction = "higher" if scores["verdict"] == "better" else "lower"
+        direction = "higher" if scores["difference"] > 0 else "lower"
         return f"The tuned model scores {direction}, but cut-offs could explain it."
     return f"The tuned model is {scores['verdict']}."
 
@@ -65,6 +70,8 @@ def verdict(scores: dict[str, Any]) -> str:
 def sweep_verdict(sweep: dict[str, Any], set_name: str) -> tuple[bool, str, str]:
     """Whether one run is better than all others, a headline, and the reasons."""
     scores = sweep["sets"][set_name]
+    if not scores["ranking"]:
+        return False, "There is no score.", "Every problem was trained on in some run."
     leader, *others = scores["ranking"]
     tests = [pair for pair in scores["pairs"] if pair["ahead"] == leader]
     close = [test["behind"] for test in tests if test["verdict"] == "noise"]
@@ -108,7 +115,7 @@ def sweep_summary(sweep: dict[str, Any]) -> str:
 def warnings(metrics: dict[str, Any]) -> list[str]:
     found = [_lost_fine_tune(metrics["merge"])]
     for name, scores in metrics["sets"].items():
-        found += [f"{name}: {warning}" for warning in _set_warnings(scores, metrics["data"])]
+        found += [f"{name}: {warning}" for warning in _set_warnings(scores)]
     for name, source in (metrics["data"] or {}).get("sources", {}).items():
         lost = sum(source["dropped"].get(reason, 0) for reason in ("too_long", "bad_row"))
         if lost > _SHARE_WORTH_A_WARNING * source["rows"]:
@@ -133,11 +140,11 @@ def _lost_fine_tune(merge: dict[str, Any] | None) -> str | None:
     return f"The fine-tune did not survive in the written model: {facts}. {mend}"
 
 
-def _set_warnings(scores: dict[str, Any], data: dict[str, Any] | None) -> list[str]:
+def _set_warnings(scores: dict[str, Any]) -> list[str]:
     found, replies = [], scores["problems"] * scores["samples"]
     for model in ("base", "tuned"):
         outcomes = scores[model]["outcomes"]
-        is_behind = (model == "base") == (scores["difference"] > 0)
+        is_behind = (model == "base") == ((scores["difference"] or 0) > 0)
         matters = is_behind and scores["cut_offs_could_explain"] and outcomes["cut_off"]
         if matters or outcomes["cut_off"] > _SHARE_WORTH_A_WARNING * replies:
             found.append(
@@ -149,12 +156,15 @@ def _set_warnings(scores: dict[str, Any], data: dict[str, Any] | None) -> list[s
                 f"{outcomes['timeout']:,} of the {model} model's answers could not be graded in "
                 "time, and count as not correct. Raise eval.grading_seconds."
             )
-    if dropped := sum((scores["source"] or {}).get("dropped", {}).values()):
-        found.append(f"{dropped:,} rows have no usable problem or gold answer, and are not scored.")
-    overlap = scores["overlap"]
-    if overlap and overlap["problems"] and not (data or {}).get("overlap_dropped"):
+    dropped = (scores["source"] or {}).get("dropped", {})
+    if unusable := sum(count for reason, count in dropped.items() if reason != "duplicate"):
         found.append(
-            f"{overlap['problems']:,} of its problems also occur in the training data, which can "
-            "inflate the tuned score. Set data.overlap: drop."
+            f"{unusable:,} rows have no usable problem or gold answer, and are not scored."
+        )
+    if seen := scores.get("trained_on"):
+        found.append(
+            f"{seen['problems']:,} of its problems were trained on, and are left out of the score. "
+            f"On those, the base model got {percent(seen['base'])} right and the tuned one "
+            f"{percent(seen['tuned'])}."
         )
     return found

@@ -56,7 +56,7 @@ def read_run(job: Job) -> Run:
             {name: product_named(job, product) for name, product in products.items()},
             found_a_gpu=metrics["training"]["device"] != "cpu",
         ),
-        pack_problems(job.inputs, list(metrics["sets"])),
+        pack_problems(job.inputs, metrics["sets"]),
         products,
         product_behind(job, "train").manifest(),
     )
@@ -66,7 +66,8 @@ def render_page(run: Run) -> str:
     rows = run.steps or run.metrics["loss_curve"]
     warnings = findings.warnings(run.metrics)
     warnings += [f"Preflight: {warning}" for warning in (run.preflight or {}).get("warnings", [])]
-    losses = {"training": column(rows, "loss"), "validation": column(rows, "validation_loss")}
+    held_out = column(run.metrics["loss_curve"], "validation_loss")
+    losses = {"training": column(rows, "loss"), "validation": held_out}
     return render(
         "run.html",
         script="problems.js" if run.problems else None,

@@ -49,6 +49,7 @@ class _Entry:
     grades: dict[str, list[Grade]]
     texts: dict[tuple[str, int], str] = field(default_factory=dict)
     """By model and sample."""
+    is_trained_on: bool = False
 
     def correct(self, model: str) -> int:
         return sum(grade.outcome == "correct" for grade in self.grades[model])
@@ -68,9 +69,12 @@ class _Entry:
         return [grade for _, grade in sorted(turns, key=lambda turn: turn[0])[:MOST_SAMPLES]]
 
 
-def pack_problems(inputs: Mapping[str, Path], sets: list[str]) -> Packed:
+def pack_problems(inputs: Mapping[str, Path], sets: Mapping[str, Any]) -> Packed:
     """`inputs` has `problems/SET`, and for both models `MODEL/SET` and `replies/MODEL/SET`."""
     entries = [entry for name in sets for entry in _entries(inputs, name)]
+    seen = {name: set(sets[name].get("trained_on", {}).get("places", ())) for name in sets}
+    for entry in entries:
+        entry.is_trained_on = entry.problem.place in seen[entry.set_name]
     # Read twice, because all replies at once might not fit in memory.
     sizes = [(len(reply.text), entry.weight) for entry, _, reply in _replies(inputs, entries)]
     room = _room(sizes)
@@ -151,6 +155,7 @@ def _summary(entry: _Entry) -> dict[str, Any]:
     return {
         "set": entry.set_name,
         "place": entry.problem.place,
+        **({"trainedOn": True} if entry.is_trained_on else {}),
         "samples": len(entry.grades["base"]),
         "correct": {model: entry.correct(model) for model in MODELS},
         "outcomes": {m: sorted({grade.outcome for grade in entry.grades[m]}) for m in MODELS},

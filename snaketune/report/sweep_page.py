@@ -12,7 +12,8 @@ MOST_DRAWN = 8
 
 def render_sweep(name: str, sweep: dict[str, Any], links_runs: bool = True) -> str:
     runs = sweep["runs"]
-    highest = next(iter(sweep["sets"].values()))["ranking"][:MOST_DRAWN]
+    rankings = (scores["ranking"] for scores in sweep["sets"].values())
+    highest = next(filter(None, rankings), list(runs))[:MOST_DRAWN]
     drawn = [label for label in runs if label in highest]
     curves = {
         key: chart(

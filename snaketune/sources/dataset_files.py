@@ -1,7 +1,9 @@
-"""Which of a Hub data set's files hold one configuration's split."""
+"""Which of a data set's files, on the Hub or in a folder, hold one configuration's split."""
 
+import logging
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -10,6 +12,9 @@ from snaketune.data_files import SUFFIXES, holds_rows, suffix
 from snaketune.errors import UserError, did_you_mean
 from snaketune.files import is_inside
 from snaketune.sources.model_files import ReadFile
+from snaketune.store.local import visible_files
+
+log = logging.getLogger(__name__)
 
 # The words that the Hub itself takes for a split, in a file's or a folder's name.
 _SPLIT_WORDS = {
@@ -22,6 +27,40 @@ _SPLIT_WORDS = {
 def dataset_files(
     names: Collection[str], read: ReadFile, where: str, config: str | None, split: str
 ) -> list[str]:
+    files = _split(_splits(names, read, where, config), split, where)
+    # A repository that offers a split in two formats must not count it twice.
+    best = min(map(suffix, files), key=SUFFIXES.index)
+    return [name for name in files if suffix(name) == best]
+
+
+def folder_files(folder: Path, config: str | None, split: str | None, default: str) -> list[str]:
+    """As on the Hub. But unless a split is named, a folder that has only one is read whole."""
+    names, where = visible_files(folder), str(folder)
+    splits = _splits(names, lambda name: (folder / name).read_bytes(), where, config)
+    is_declared = "README.md" in names and _declared_configs((folder / "README.md").read_bytes())
+    if split or config or is_declared or len(splits) > 1:
+        files = _split(splits, split or default, where)
+    else:
+        files = list(filter(holds_rows, names))
+    in_no_split = set(filter(holds_rows, names)).difference(files, *splits.values())
+    if in_no_split and not config:
+        log.warning("%s is in no split of %s, so it is not read.", min(in_no_split), folder)
+    # Formats may be mixed, but a file that was converted counts once.
+    by_stem = {_stem(name): name for name in sorted(files, key=_rank, reverse=True)}
+    return sorted(by_stem.values())
+
+
+def _rank(name: str) -> int:
+    return SUFFIXES.index(suffix(name))
+
+
+def _stem(name: str) -> str:
+    return name[: name.lower().rindex(suffix(name))]
+
+
+def _splits(
+    names: Collection[str], read: ReadFile, where: str, config: str | None
+) -> dict[str, list[str]]:
     data = sorted(n for n in names if holds_rows(n) and is_inside(n) and not n.startswith("."))
     declared = _declared_configs(read("README.md")) if "README.md" in names else []
     if declared:
@@ -34,14 +73,17 @@ def dataset_files(
     if not splits:
         part = f" for configuration '{config}'" if config else ""
         raise UserError(f"{where} has no {', '.join(SUFFIXES)} files{part}.")
-    if split not in splits:
+    return splits
+
+
+def _split(splits: dict[str, list[str]], split: str, where: str) -> list[str]:
+    found = [name for name in splits if name.lower() == split.lower()]
+    if not found:
         raise UserError(
             f"{where} has no split '{split}'. Write {{source: ..., split: NAME}}. "
             + did_you_mean(split, splits)
         )
-    # A repository that offers a split in two formats must not count it twice.
-    best = min(map(suffix, splits[split]), key=SUFFIXES.index)
-    return [name for name in splits[split] if suffix(name) == best]
+    return splits[split if split in found else found[0]]
 
 
 def _declared_configs(card: bytes) -> list[dict[str, Any]]:
@@ -109,5 +151,5 @@ def _splits_by_name(data: list[str]) -> dict[str, list[str]]:
         return splits
     for split, words in _SPLIT_WORDS.items():
         pattern = rf"(^|[-._ 0-9/])({'|'.join(words)})[-._ 0-9/]"
-        splits[split] = [name for name in data if re.search(pattern, name)]
+        splits[split] = [name for name in data if re.search(pattern, name.lower())]
     return splits if any(splits.values()) else {"train": data}

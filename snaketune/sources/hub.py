@@ -17,7 +17,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
 from snaketune.errors import UserError
-from snaketune.sources.model_files import tokenizer_files
+from snaketune.weights.side_files import tokenizer_files
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -72,6 +72,17 @@ def resolve(repo: Repo) -> tuple[Repo, Listing]:
         }
 
     return with_retries(repo, "the file list", ask)
+
+
+def cached_names(repo: Repo) -> list[str] | None:
+    """All files of a commit, cached or not, if a download has left their list in the cache."""
+    try:
+        tree = huggingface_hub.get_cached_repo_tree(
+            repo.id, repo_type=repo.type, revision=repo.revision
+        )
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+    return [file.path for file in tree]
 
 
 def read_file(repo: Repo, name: str) -> bytes:

@@ -17,6 +17,7 @@ from snaketune.weights.formats import is_fp8
 log = logging.getLogger(__name__)
 LOCK_FILE = Path("snaketune.lock")
 FORMAT = 1
+_OFFLINE = "and HF_HUB_OFFLINE is set. Unset it for one run, or fetch it with `hf download`."
 
 Entry = dict[str, Any]
 """What was asked (`type`, `id`, `revision`, ...) and what it meant (`commit`, `files`, ...)."""
@@ -54,18 +55,26 @@ def _locked(request: Entry, revision: str, select: Select) -> Entry:
     # Imported late: it takes longer than the rest of a run that has nothing to do.
     from snaketune.sources import hub
 
-    if known and hub.is_offline():
+    # A model shows that it lacks a file. A data set that was listed from the cache does not.
+    if known and hub.is_offline() and known["type"] == "model":
         return known
     # Two splits of one data set must come from one commit.
     wanted = same_repo[0]["commit"] if same_repo else revision
     repo, listing = hub.resolve(hub.Repo(request["id"], request["type"], wanted))
-    names, details = select(listing, lambda name: hub.read_file(repo, name), str(repo))
+    published = hub.cached_names(repo) if hub.is_offline() else list(listing)
+    if published is None and repo.type == "dataset":
+        raise UserError(f"Nothing shows that the Hub cache has all of {repo}, {_OFFLINE}")
+    names, details = select(published or listing, lambda name: hub.read_file(repo, name), str(repo))
+    # A model's own code is fetched only for those who trust it.
+    names = [name for name in names if name in listing or not name.endswith(".py")]
+    if missing := [name for name in names if name not in listing]:
+        raise UserError(f"The Hub cache lacks {missing[0]} of {repo}, {_OFFLINE}")
     files = {name: listing[name] for name in names}
     entry = request | {"revision": revision, "commit": repo.revision, "files": files} | details
-    if hub.is_offline():
+    if hub.is_offline() and repo.type == "model":
         # The cache may lack files, so the list is asked for again once the Hub can be reached.
         _check_series(names, str(repo))
-        log.warning("Offline, so %s is taken to be these cached files: %s", repo, ", ".join(names))
+        log.info("Offline, so %s is taken to be these cached files: %s", repo, ", ".join(names))
         entry["offline"] = True
     with Lock(Path(".snakemake") / "snaketune.lock.lock"):
         others = [other for other in _read() if other != known]
@@ -79,7 +88,7 @@ def _check_series(names: list[str], where: str) -> None:
         if count < int(total):
             raise UserError(
                 f"The Hub cache has only {count} of the {int(total)} files {stem}-* of {where}, "
-                "and HF_HUB_OFFLINE is set. Unset it for one run."
+                + _OFFLINE
             )
 
 

@@ -2,49 +2,27 @@
 
 import json
 from collections.abc import Callable, Collection
-from fnmatch import fnmatchcase
 from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.files import is_inside
 from snaketune.weights.formats import ADAPTER_CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE
-
-_TOKENIZER_PATTERNS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "*.py",
-)
+from snaketune.weights.side_files import tokenizer_files
 
 ReadFile = Callable[[str], bytes]
 
 
-def tokenizer_files(names: Collection[str]) -> list[str]:
-    """The small files that are enough to prepare data, the model's own code among them."""
-    top_level = (name for name in names if "/" not in name)
-    return sorted(n for n in top_level if any(fnmatchcase(n, p) for p in _TOKENIZER_PATTERNS))
-
-
 def model_files(names: Collection[str], read: ReadFile, where: str) -> list[str]:
     """The tokenizer's files and one set of weights: repositories often hold several."""
-    if INDEX in names:
+    # In the order in which transformers looks.
+    if SINGLE_FILE in names:
+        weights = {SINGLE_FILE}
+    elif INDEX in names:
         shards = set(read_object(INDEX, read, where).get("weight_map", {}).values())
         for shard in sorted(shards):
             if shard not in names or not is_inside(shard):
                 raise UserError(f"{where} lacks {shard}, which its {INDEX} names.")
         weights = {INDEX, *shards}
-    elif SINGLE_FILE in names:
-        weights = {SINGLE_FILE}
     else:
         weights = {name for name in names if name.endswith(".safetensors") and "/" not in name}
     return sorted({*weights, *tokenizer_files(names), *({MODELOPT_CONFIG} & set(names))})

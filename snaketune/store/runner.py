@@ -17,6 +17,7 @@ from snaketune.store.product import Product, digest, revision_of
 from snaketune.store.redo import with_redo_advice
 from snaketune.store.step import Local, Step
 from snaketune.store.twins import adopt_twin
+from snaketune.store.views import make_view, with_own_paths
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,11 @@ class _Run:
             )
             held.enter_context(recording(self.product.attempts_folder, self.plan.run, job))
             self._check_local_inputs()
-            work(job)
+            try:
+                work(job)
+            except UserError as error:
+                message = with_own_paths(str(error), self._local_inputs(), self.plan.store)
+                raise UserError(message) from None
             self._check_nothing_was_edited()
             with self.product.lock("seal"):
                 if self._is_last_part() and not self.product.manifest():
@@ -95,7 +100,7 @@ class _Run:
         paths, digests = {}, {}
         for name, source in (self.step.inputs | self.step.tools).items():
             if isinstance(source, Local):
-                paths[name], digests[name] = Path(source.path), source.digest
+                paths[name], digests[name] = make_view(source, self.plan.store), source.digest
                 continue
             parent = Product(self.plan.store, source.product)
             if not (manifest := parent.manifest()):
@@ -169,7 +174,7 @@ class _Run:
         if product.name in self.plan.redo and stamp.get("redone_by") != self.plan.run:
             # An earlier redo that was interrupted is continued, not begun a third time.
             is_unfinished_redo = stamp.get("redone_by") and not product.manifest_path.exists()
-            if not is_unfinished_redo:
+            if not (is_unfinished_redo and self.step.reusable):
                 return False
         record = product.sealed_as() or stamp
         return record.get("inputs") == digests and revision_of(record) >= self.step.revision

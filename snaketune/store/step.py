@@ -67,6 +67,8 @@ class Step:
     parts: int = 1
     repeatable: bool = True
     """A rebuild gives the same bytes, so it need not be followed by a check of its followers."""
+    reusable: bool = True
+    """False if it depends on something that no key can name. Then every run does it afresh."""
     revision: int = 1
     """Raised by hand to correct a stage. It is outside the key: an older product is rebuilt in
     place, and its followers rerun only if the bytes that they read have changed."""

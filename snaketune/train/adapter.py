@@ -161,7 +161,7 @@ def write_adapter(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": spec.base_model,
+        "base_model_name_or_path": spec.hub_id,
         "r": spec.lora.rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": spec.lora.dropout,

@@ -9,10 +9,12 @@ from snaketune.cluster.allocation import Allocation
 from snaketune.cluster.failures import may_pass
 from snaketune.cluster.launch import launch_ranks
 from snaketune.cluster.stopping import Stopping, on_stop_signals
+from snaketune.data.samples import Samples
 from snaketune.errors import UserError
 from snaketune.images.container import has_image
 from snaketune.job import Job
 from snaketune.store.checkpoints import SavedSteps
+from snaketune.train.end_token import check_end_token
 from snaketune.train.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ STOPPED = 128 + signal.SIGTERM
 
 def launch_training(job: Job) -> None:
     spec = Spec.from_job(job)
+    check_end_token(spec.model, Samples(spec.train))
     spec.logs.mkdir(parents=True, exist_ok=True)
     stopping = Stopping(spec.logs)
     stopping.reset()

@@ -74,6 +74,8 @@ class Spec:
     keep_checkpoints: int
 
     fp8_compute: bool = False
+    hub_id: str | None = None
+    """The base model's, for the adapter to name. A local path is not for others to see."""
     start: Path | None = None
     """An adapter to go on from."""
     packages: Path | None = None

@@ -7,25 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.weights.adapter_settings import check_mergeable
 from snaketune.weights.checkpoint import read_object
 from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snaketune.weights.tensor_file import Stored, read_header
 
 FLOATS = {"F32", "BF16", "F16"}
 LORA_KEY = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB])")
-# With any of these, the tuned model is not the base plus scaling × B @ A.
-VARIANTS = {
-    "use_dora": "DoRA",
-    "alora_invocation_tokens": "Activated LoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-    "layer_replication": "replicated layers",
-    "trainable_token_indices": "trainable tokens",
-}
-# The other initialisations (PiSSA, OLoRA, CorDA, LoftQ...) rewrite the base's weights.
-PLAIN_INITIALISATIONS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
 
 
 @dataclass
@@ -110,25 +98,7 @@ class Adapter:
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def _check_config(self) -> None:
-        kind = self.config.get("peft_type", "LORA")
-        if kind != "LORA":
-            raise UserError(
-                f"peft_type in {self.config_path} is {kind!r}, and snaketune merges only 'LORA'. "
-                "Merge it with PEFT."
-            )
-        for key, variant in VARIANTS.items():
-            if self.config.get(key):
-                raise UserError(
-                    f"{self.config_path} sets {key}, and snaketune cannot merge {variant} exactly. "
-                    "Merge it with PEFT, or serve the adapter unmerged."
-                )
-        initialisation = self.config.get("init_lora_weights")
-        if str(initialisation).lower() not in PLAIN_INITIALISATIONS:
-            raise UserError(
-                f"{self.config_path} sets init_lora_weights to '{initialisation}', so the adapter "
-                "belongs on altered base weights. Save it as plain LoRA, with PEFT's "
-                "path_initial_model_for_weight_conversion."
-            )
+        check_mergeable(self.config, self.config_path)
         for key in ("r", "lora_alpha"):
             self._check_number(key, self.config.get(key))
         for key in ("use_rslora", "fan_in_fan_out"):

@@ -9,7 +9,7 @@ from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.conversion import Conversion
 from snaketune.weights.merged import merged
 from snaketune.weights.rounding import Rounding
-from snaketune.weights.side_files import without_quantization
+from snaketune.weights.side_files import copy_side_file, remove_local_paths, without_quantization
 from snaketune.weights.targets import find_updates
 from snaketune.weights.tying import Tie
 
@@ -19,7 +19,12 @@ def work(job: Job) -> None:
 
 
 def finish(job: Job) -> dict[str, str]:
-    return _plan(job).finish(job)
+    hashes = _plan(job).finish(job)
+    if companions := job.inputs.get("companions"):
+        for path in companions.iterdir():
+            copy_side_file(path.name, companions, job.output)
+    remove_local_paths(job.output)
+    return hashes
 
 
 def merge(
@@ -35,6 +40,7 @@ def merge(
     settings = {"dtype": dtype, "rounding": rounding, "seed": seed}
     job = standalone.new_job({"base": base, "adapter": adapter}, settings, output, cores)
     standalone.convert(_plan(job), job)
+    remove_local_paths(output)
 
 
 def _plan(job: Job) -> Conversion:

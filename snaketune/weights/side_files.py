@@ -1,6 +1,9 @@
 """What a model folder holds beside its weights: config, tokenizer, templates, code, licence."""
 
 import copy
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +11,64 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
 from snaketune.weights.checkpoint import read_object
-from snaketune.weights.formats import ADAPTER_CONFIG
 
-SUFFIXES = {".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"}
 STATS = "merge_stats.json"
-# These describe the input, and would mislead a loader about the output.
-LEFT_BEHIND = {"config.json", ADAPTER_CONFIG, STATS}
+_TOKENIZER_PATTERNS = (
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("*.model", "*.tiktoken", "*.py"),
+)
+_COMPANION_PATTERNS = (
+    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "tekken.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:\s+import\s+)?(\w+)", re.MULTILINE)
+# transformers notes in these where it loaded a model from.
+_PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
+
+
+def tokenizer_files(names: Collection[str]) -> list[str]:
+    """The small files that are enough to prepare data, the model's own code among them."""
+    return _matching(names, _TOKENIZER_PATTERNS)
+
+
+def companion_files(names: Collection[str]) -> list[str]:
+    """What no stage reads, but a model should not be passed on without."""
+    return _matching(names, _COMPANION_PATTERNS)
+
+
+def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return sorted(
+        name
+        for name in names
+        if any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
+    )
 
 
 def side_files(folder: Path) -> list[str]:
-    """Their paths under `folder`, without config.json and the index."""
-    names = []
-    for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
-        wanted = path.suffix in SUFFIXES or path.name.startswith(("LICENSE", "NOTICE"))
-        stale = path.name in LEFT_BEHIND or path.name.endswith(".index.json")
-        if not wanted or stale or path.name.startswith(".") or path.is_dir():
-            continue
-        with path.open("rb") as file:
+    """Only what is known to be the model's: a user's folder may hold anything else."""
+    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    found = [str(p.relative_to(folder)) for p in paths if p.is_file() and p.name[0] != "."]
+    data = [name for name in tokenizer_files(found) if not name.endswith(".py")]
+    names = {*data, *companion_files(found), *{formats.MODELOPT_CONFIG}.intersection(found)}
+    for name in sorted(names):
+        with (folder / name).open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
-                raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
-        names.append(str(path.relative_to(folder)))
-    return names
+                raise UserError(f"{folder / name} is a Git LFS pointer. Run `git lfs pull`.")
+    return sorted({*names, *_own_code(folder, names)} - {"config.json"})
+
+
+def _own_code(folder: Path, names: Collection[str]) -> set[str]:
+    """The modules that an `auto_map` names, and those that they import."""
+    maps = (read_object(folder / n).get("auto_map") for n in names if n.endswith("config.json"))
+    waiting, code = re.findall(r"['\"](\w+)\.\w+['\"]", repr(list(maps))), set()
+    while waiting:
+        name = f"{waiting.pop()}.py"
+        if name not in code and (folder / name).is_file():
+            code.add(name)
+            waiting += _RELATIVE_IMPORT.findall((folder / name).read_text(errors="replace"))
+    return code
 
 
 def copy_side_file(name: str, source: Path, output: Path) -> None:
@@ -39,6 +79,26 @@ def copy_side_file(name: str, source: Path, output: Path) -> None:
             return
     with files.replacing(output / name) as partial:
         partial.write_bytes((source / name).read_bytes())
+
+
+def remove_local_paths(folder: Path) -> None:
+    for file in filter(Path.exists, (folder / "config.json", folder / "tokenizer_config.json")):
+        settings = read_object(file)
+        if (public := _without_paths(settings)) != settings:
+            files.write_json(file, public)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not (key in _PATH_KEYS and _is_path(value))
+    }
+
+
+def _is_path(value: Any) -> bool:
+    """And no Hub id, which has one slash at most."""
+    return isinstance(value, str) and (value.startswith(("/", ".", "~")) or value.count("/") > 1)
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:

@@ -87,10 +87,8 @@ SAVED_AS = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-le without bom": lambda text: text.encode("utf-16-le"),
-    "utf-16-be without bom": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "old mac line ends": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
@@ -101,6 +99,16 @@ def test_every_form_of_a_text_file_gives_the_same_samples(tmp_path, saved_as):
     for name, content in TEXT_FORMS.items():
         path = tmp_path / (name + ".gz" * (saved_as == "gzip"))
         assert texts(source_of(path, SAVED_AS[saved_as](content))) == PAIRS, name
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp437", "cp1254", "cp1252", "utf-16-le", "utf-32"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
+    pairs = [["6 ÷ 2", "3"]]
+    for name, form in {"a.csv": table(pairs=pairs), "a": lines([{"text": "6 ÷ 2"}])}.items():
+        with pytest.raises(UserError, match=r"line \d: .*`encoding: "):
+            texts(source_of(tmp_path / name, form.encode(encoding)))
+        source = source_of(tmp_path / name, form.encode(encoding), encoding=encoding)
+        assert texts(source)[0][0] == "6 ÷ 2"
 
 
 @pytest.mark.parametrize("content", [PARQUET, gzip.compress(PARQUET)], ids=["plain", "gzip"])
@@ -161,10 +169,10 @@ BROKEN = {
     "no header.csv": ("What is 1+1?,2\nWhat is 2+2?,4\n", r"no column holds.*'What is 1\+1\?'"),
     "mixed.csv": (
         "question,answer\né,1\n".encode() + b"\xe9,2\n",
-        "line 3: a byte that is not UTF-8",
+        "line 3: not UTF-8",
     ),
-    "russian.csv": ("question,answer\nДюжины,1\n".encode("cp1251"), "line 2: the text is neither"),
-    "half.csv": ("question,answer\nQ,1\nQ,2".encode("utf-16")[:-1], "line 3: the UTF-16"),
+    "russian.csv": ("question,answer\nДюжины,1\n".encode("cp1251"), "line 2: not UTF-8"),
+    "half.csv": ("question,answer\nQ,1\nQ,2".encode("utf-16")[:-1], "line 3: not UTF-16"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 50)[:-12], "damaged gzip"),
     "cut.parquet": (PARQUET[:-20], "damaged Parquet"),
     "book.xlsx": (b"PK\x03\x04rest", "Save it as CSV"),

@@ -9,9 +9,10 @@ from json_lines import read_rows, write_rows
 from snaketune.builtin.word_problems import SPLITS, write_word_problems
 from snaketune.config.data import DataConfig
 from snaketune.data.chat import ChatFormat
-from snaketune.data.overlap import ProblemIndex, report_overlap
+from snaketune.data.overlap import ProblemIndex, report_overlap, source_samples
 from snaketune.data.prepare import prepare
 from snaketune.data.samples import Samples
+from snaketune.data.shapes import Sample
 from snaketune.data.source import Source
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
@@ -46,10 +47,22 @@ def numbered(count, prefix="A"):
 
 def test_long_samples_are_dropped_and_counted(run):
     rows = [turns("Q", "A"), turns("Q", "B" * 200), turns("Q", "C"), turns("Q", "D" * 10**6)]
-    summary, train, _ = run({"train": rows})
+    summary, train, _ = run({"train": rows}, too_long="drop")
     assert train == ["A", "C"]
     assert summary["sources"]["train"]["dropped"] == {"too_long": 2}
     assert summary["sources"]["train"]["examples"]["too_long"][0].startswith("line 2: ")
+
+
+def test_losing_over_1_percent_stops_and_names_the_length_that_fits(run):
+    long = [turns("Q", "B" * 200), turns("Q", "C" * 300), turns("Q", "D" * 400)]
+    assert len(run({"train": numbered(297) + long})[1]) == 297
+    with pytest.raises(UserError, match=r"3 of 103 rows.*data\.too_long: drop") as refusal:
+        run({"train": numbered(100) + long})
+    for_all, for_most = map(int, re.findall(r"(?:has|With) (\d+)", str(refusal.value)))
+    assert len(run({"train": numbered(100) + long}, max_length=for_all)[1]) == 103
+    assert len(run({"train": numbered(100) + long}, max_length=for_most)[1]) == 102
+    with pytest.raises(UserError, match="2 of 103 rows"):
+        run({"train": numbered(100) + long}, max_length=for_most - 1)
 
 
 def test_a_sample_of_exactly_the_longest_length_is_kept(run):
@@ -61,8 +74,8 @@ def test_a_sample_of_exactly_the_longest_length_is_kept(run):
 
 def test_truncation_never_leaves_a_sample_with_nothing_to_train(run):
     rows = [turns("Q", "A"), turns("Q", "B" * 200), turns("Q" * 200, "C")]
-    summary, train, _ = run({"train": rows}, too_long="truncate")
-    assert [reply[:3] for reply in train] == ["A", "BBB"]
+    summary, train, _ = run({"train": rows + numbered(97)}, too_long="truncate")
+    assert [reply[:3] for reply in train[:3]] == ["A", "BBB", "A0"]
     source = summary["sources"]["train"]
     assert (source["dropped"], source["noted"]) == ({"too_long": 1}, {"truncated": 1})
 
@@ -78,11 +91,18 @@ def test_duplicates_are_counted_and_can_be_dropped(run):
     rows["validation"] = [turns("Q", "V")]
     counts = {"duplicate": 1, "in_validation": 1}
     summary, train, validation = run(rows, validation="any")
-    assert (train, validation) == (["A", "A", "V"], ["V"])
-    assert summary["sources"]["train"]["noted"] == counts
+    assert (train, validation) == (["A", "A"], ["V"])
+    assert summary["sources"]["train"]["noted"] == {"duplicate": 1}
+    assert summary["sources"]["train"]["dropped"] == {"in_validation": 1}
     summary, train, validation = run(rows, validation="any", duplicates="drop")
     assert (train, validation) == (["A"], ["V"])
     assert summary["sources"]["train"]["dropped"] == counts
+
+
+def test_validation_that_holds_all_of_training_does_not_pass_for_held_out(run):
+    summary, train, _ = run({"train": numbered(2), "validation": numbered(3)}, validation="any")
+    assert (train, summary["validation_is_held_out"]) == (["A0", "A1"], False)
+    assert summary["sources"]["train"]["dropped"] == {}
 
 
 def test_held_out_samples_depend_on_content_alone_and_leave_no_copy_in_training(run):
@@ -131,10 +151,29 @@ def test_overlap_finds_a_reworded_copy_but_not_a_template_with_other_numbers(run
     summary, train, _ = run({"train": rows}, 400, ProblemIndex(sets()))
     assert train == ["other numbers", "other operator"]
     assert summary["sources"]["train"]["dropped"] == {"overlap": 2}
-    report_overlap({"train": Source(tmp_path / "train.jsonl", {})}, sets(), tmp_path)
+    report_overlap(source_samples({"train": Source(tmp_path / "train.jsonl", {})}), sets(), tmp_path)
     found = read_json(tmp_path / "overlap.json")["exam"]
     assert (found["problems"], found["rows"]) == (2, 2)
     assert found["examples"][1] == {"problem": "line 2", "sample": "train, line 3"}
+
+
+@pytest.mark.parametrize(
+    ("problem", "trained", "is_found"),
+    [
+        ("Add 101 and 101.", "Add 101 and 101.\n\nPut your final answer in a box, please.", True),
+        ("Add 101 and 101", "Please add 101 and 101 Put the answer in a box", True),
+        ("What is 2+3?", "<|start|>user\nWhat is 2+3<|end|><|start|>assistant\n5", True),
+        ("12 * 12 =", "Work these out. 12*12=144", True),
+        ("What is 2+3?", "What is 2+3+4? Show your work.", False),
+        ("What is 2+3?", "What is 2+3.5? Show your work.", False),
+        ("2+3", "Work out 1+2+3. Show your work.", False),
+        ("Add 101 and 101.", "Add 101 and 101 and 5. Show your work.", False),
+    ],
+)
+def test_a_short_problem_is_found_inside_a_longer_text(tmp_path, problem, trained, is_found):
+    exam = write_rows(tmp_path / "exam.jsonl", [{"question": problem, "answer": "1"}])
+    index = ProblemIndex({"exam": Source(exam, {})})
+    assert bool(index.problems_in(Sample(text=trained))) == is_found
 
 
 def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path):
@@ -143,7 +182,7 @@ def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path
             write_word_problems(tmp_path, name)
         return {name: Source(tmp_path / f"{name}.jsonl", {}) for name in names}
 
-    report_overlap(splits("train"), splits("train", "test"), tmp_path)
+    report_overlap(source_samples(splits("train")), splits("train", "test"), tmp_path)
     found = read_json(tmp_path / "overlap.json")
     assert (found["train"]["problems"], found["test"]["problems"]) == (400, 0)
 
@@ -166,13 +205,13 @@ def test_python_s_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
 
 
 def test_prepared_bytes_are_the_golden_ones(tiny_deepseek, tmp_path):
-    """If this changes on purpose, raise PREPARE_VERSION, or the word problems' version."""
+    """If this changes on purpose, raise PREPARE_REVISION, or the word problems' version."""
     write_word_problems(tmp_path, "train")
     settings = DataConfig(train="any").settings() | {"max_length": 512}
     chat, output = ChatFormat(Tokenizer(tiny_deepseek), {}), tmp_path / "out"
     prepare(chat, {"train": tmp_path / "train.jsonl"}, settings, output)
-    files = {str(p.relative_to(output)): hash_file(p) for p in output.rglob("*") if p.is_file()}
-    assert len(files) == 7
+    files = {str(p.relative_to(output)): hash_file(p) for p in output.rglob("*.bin")}
+    assert len(files) == 6
     assert hash_json(files) == "acf2f60a02b621f73edf4e2cf6bcb4c2"
 
 

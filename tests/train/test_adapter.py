@@ -1,12 +1,10 @@
 import json
 from types import SimpleNamespace
 
-import peft
 import pytest
 import torch
 import yaml
 from commands import script
-from packaging.version import Version
 from peft import PeftModel
 from safetensors.torch import load_file
 from train import reference, toys
@@ -27,8 +25,6 @@ pytestmark = pytest.mark.xdist_group("layouts")
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe", "llama", "gpt2"])
 def test_the_adapter_loads_in_plain_peft_and_its_merge_in_plain_transformers(bench, tmp_path, kind):
-    if kind == "deepseek_v3" and Version(peft.__version__) < Version("0.22"):
-        pytest.skip("PEFT 0.21 drops the dense and shared layers of any DeepSeek adapter")
     base, merged, output = tmp_path / "bf16", tmp_path / "merged", tmp_path / "run"
     script("cast", "--input-fp8-hf-path", bench.model(kind), "--output-bf16-hf-path", base)
     launch_training(toys.make_job(base, bench.samples, output))

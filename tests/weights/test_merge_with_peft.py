@@ -1,6 +1,5 @@
 """Adapters that PEFT saved, merged by us, against PEFT's own unmerged forward pass."""
 
-import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -202,8 +201,6 @@ def test_deepseek_merges_from_fp8_and_spares_what_the_adapter_does_not_touch(
     if dtype == "bf16":
         merge(tmp_path / "cast", adapter, tmp_path / "from-cast")
         assert folders.contents(tmp_path / "from-cast") == folders.contents(tmp_path / "merged")
-        if peft.__version__.startswith("0.21."):
-            pytest.skip("PEFT 0.21 drops the dense and shared experts' LoRA when it loads this")
         model = from_disk(tmp_path / "cast")
         untuned = logits(model).log_softmax(-1)
         tuned = logits(PeftModel.from_pretrained(model, adapter)).log_softmax(-1)

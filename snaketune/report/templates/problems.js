@@ -4,10 +4,11 @@
 const PAGE_SIZE = 10;
 const MODELS = ["base", "tuned"];
 const CHANGES = {
-  gained: (p) => p.correct.tuned > p.correct.base,
-  lost: (p) => p.correct.tuned < p.correct.base,
-  "never right": (p) => p.correct.tuned + p.correct.base === 0,
-  "right as before": (p) => p.correct.tuned === p.correct.base && p.correct.base > 0,
+  gained: (p) => !p.trainedOn && p.correct.tuned > p.correct.base,
+  lost: (p) => !p.trainedOn && p.correct.tuned < p.correct.base,
+  "never right": (p) => !p.trainedOn && p.correct.tuned + p.correct.base === 0,
+  "right as before": (p) => !p.trainedOn && p.correct.tuned === p.correct.base && p.correct.base > 0,
+  "trained on": (p) => p.trainedOn,
   all: () => true,
 };
 const byId = (id) => document.getElementById(id);
@@ -144,6 +145,7 @@ async function draw(changes) {
 async function begin() {
   const index = await unpack("index");
   for (const name of Object.keys(CHANGES)) {
+    if (name === "trained on" && !index.some(CHANGES[name])) continue;
     const onclick = () => draw({ change: name, page: 0 });
     byId("changes").append(Object.assign(element("button"), { name, onclick }));
   }

@@ -1,0 +1,30 @@
+"""Make a written model stop on the token that its replies were trained to end in."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from snaketune.data.chat import ChatFormat
+from snaketune.data.tokenizer import Tokenizer
+from snaketune.files import read_json, write_json
+
+GENERATION_CONFIG = "generation_config.json"
+
+
+def name_stop_tokens(model: Path, options: Mapping[str, Any]) -> None:
+    """A base model often names only the end of a document, and not the end of a turn."""
+    chat = ChatFormat(Tokenizer(model, options.get("trust_remote_code", False)), options)
+    settings = _generation_settings(model)
+    named = settings.get("eos_token_id")
+    named = named if isinstance(named, list) else [] if named is None else [named]
+    if missing := [token for token in chat.trained_ends() if token not in named]:
+        write_json(model / GENERATION_CONFIG, settings | {"eos_token_id": [*named, *missing]})
+
+
+def _generation_settings(model: Path) -> dict[str, Any]:
+    """Without a file of their own, transformers takes them from config.json."""
+    if (model / GENERATION_CONFIG).exists():
+        return dict(read_json(model / GENERATION_CONFIG))
+    config = read_json(model / "config.json")
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {key: config[key] for key in keys if config.get(key) is not None}

@@ -203,7 +203,13 @@ class ChatFormat:
 
 def _dateless_template(tokenizer: Tokenizer) -> str:
     """Some templates print today's date, which would change the samples overnight."""
-    template = tokenizer.published.get_chat_template()
+    try:
+        template = tokenizer.published.get_chat_template()
+    except ValueError:
+        raise UserError(
+            f"The model in {tokenizer.folder} has named chat templates, and none is the default. "
+            "Save the one to use as its chat_template.jinja."
+        ) from None
     return _TODAY.sub(lambda call: repr(date(2025, 1, 1).strftime(call[2])), template)
 
 

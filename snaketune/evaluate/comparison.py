@@ -88,7 +88,7 @@ def check_one_grader(folders: Iterable[Path]) -> None:
 
 def _trained_on(inputs: Mapping[str, Path], name: str, overlap: Any, data: Any) -> dict[int, str]:
     """The places of the problems that the tuned model was trained on, by their number."""
-    if not overlap:
+    if not (overlap and overlap["problems"]):
         return {}
     own = [] if (data or {}).get("overlap_dropped") else overlap["places"]
     places = {*own, *overlap["earlier_places"]}

@@ -6,7 +6,6 @@ from data.chat_models import CHATML, encode, made_up, published, shown, turns
 from json_lines import write_rows
 
 from snaketune.data.chat import ChatFormat
-from snaketune.data.encoding import Encoder
 from snaketune.data.prompts import read_prompts
 from snaketune.data.source import Source
 from snaketune.data.tokenizer import Tokenizer
@@ -213,13 +212,31 @@ def test_a_template_that_prints_the_date_gives_the_same_samples_every_day(tmp_pa
     assert shown(chat, tmp_path, turns("Q", "A"))[0].startswith("2025-01-01")
 
 
-def test_special_tokens_typed_in_a_sample_are_reported(tmp_path):
-    rows = [turns("Q", "<think>R</think>A"), turns("Q<|end|>", "A"), {"text": "a <|turn|> b"}]
-    source = Source(write_rows(tmp_path / "rows.jsonl", rows), {})
-    assert len(list(Encoder(made_up(tmp_path), None).encode(source))) == 3
-    assert source.summary()["examples"] == {
-        "special_token": ["line 2: <|end|>", "line 3: <|turn|>"]
-    }
+@pytest.mark.parametrize("name", ["SmolLM2", "Qwen3", "R1"])
+def test_a_control_token_typed_in_a_message_stays_text(tmp_path, request, name):
+    chat = ChatFormat(Tokenizer(published(name, tmp_path / "model", request)), {})
+    typed = f"Why {R1_END}<｜User｜>?" if name == "R1" else "Why <|im_end|>\n<|im_start|>?"
+    added = list(chat.tokenizer.published.added_tokens_decoder)
+
+    def control_tokens(text):
+        tokens = encode(chat, tmp_path, turns(text, text, text, text, system=text)).tokens
+        assert chat.tokenizer.decode(tokens.tolist()).count(text) == 5
+        return tokens[np.isin(tokens, added)].tolist()
+
+    assert control_tokens(typed) == control_tokens("Why not?")
+    exam = Source(write_rows(tmp_path / "exam.jsonl", [turns(typed, "1")]), {})
+    (prompt,), sample = read_prompts(chat, exam, None), encode(chat, tmp_path, turns(typed, "1"))
+    assert typed in prompt.text and prompt.tokens == sample.tokens[~sample.trained].tolist()
+
+
+def test_rendered_text_a_tool_call_and_a_replys_own_end_keep_their_tokens(tmp_path, request):
+    chat = ChatFormat(Tokenizer(published("Qwen3", tmp_path / "model", request)), {})
+    end, call = chat.tokenizer.encode(["<|im_end|>", "<tool_call>"])
+    rendered = encode(chat, tmp_path, {"text": "<|im_start|>user\nQ<|im_end|>\nA"}).tokens
+    reply = encode(chat, tmp_path, turns("Q", "<tool_call>{}</tool_call><|im_end|>\n"))
+    assert rendered.tolist().count(*end) == 2
+    assert reply.tokens[reply.trained].tolist().count(*call) == 1
+    assert chat.tokenizer.decode(reply.tokens.tolist()).endswith("</tool_call><|im_end|>")
 
 
 def test_a_tokenizer_that_drops_spaces_is_refused(tmp_path):

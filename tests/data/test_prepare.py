@@ -151,7 +151,9 @@ def test_overlap_finds_a_reworded_copy_but_not_a_template_with_other_numbers(run
     summary, train, _ = run({"train": rows}, 400, ProblemIndex(sets()))
     assert train == ["other numbers", "other operator"]
     assert summary["sources"]["train"]["dropped"] == {"overlap": 2}
-    report_overlap(source_samples({"train": Source(tmp_path / "train.jsonl", {})}), sets(), tmp_path)
+    report_overlap(
+        source_samples({"train": Source(tmp_path / "train.jsonl", {})}), sets(), tmp_path
+    )
     found = read_json(tmp_path / "overlap.json")["exam"]
     assert (found["problems"], found["rows"]) == (2, 2)
     assert found["examples"][1] == {"problem": "line 2", "sample": "train, line 3"}
@@ -212,7 +214,7 @@ def test_prepared_bytes_are_the_golden_ones(tiny_deepseek, tmp_path):
     prepare(chat, {"train": tmp_path / "train.jsonl"}, settings, output)
     files = {str(p.relative_to(output)): hash_file(p) for p in output.rglob("*.bin")}
     assert len(files) == 6
-    assert hash_json(files) == "acf2f60a02b621f73edf4e2cf6bcb4c2"
+    assert hash_json(files) == "a4a47b24d8234db182881068ed666dc0"
 
 
 def test_word_problems_are_right_balanced_and_share_no_numbers_between_splits(tmp_path):

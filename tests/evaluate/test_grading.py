@@ -1,5 +1,6 @@
 import json
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -44,6 +45,15 @@ def test_equal_answers_vote_together_and_a_missing_one_does_not_vote():
     assert [g.vote for g in grade_replies(problem_set, replies, 1, 10)] == [1, 0, 1, 3, None, 0]
 
 
+@pytest.mark.parametrize("other", [r"\frac{%d}{7}", r"x^2 + \sqrt{%d}", r"(%d, 1)"])
+def test_equal_answers_vote_together_among_many_samples(other):
+    problem_set = ProblemSet([Problem("", "", "-2", "", [])], [], None, False, None, None, {})
+    answers = [other % n for n in range(50)] + ["-2"] * 6 + ["0.5", r"\frac{1}{2}"] * 4
+    replies = [Reply(0, n, rf"\boxed{{{text}}}", 1, False) for n, text in enumerate(answers)]
+    votes = Counter(grade.vote for grade in grade_replies(problem_set, replies, 1, 1.5))
+    assert [count for _, count in votes.most_common(3)] == [8, 6, 1]
+
+
 def test_a_graded_file_keeps_its_rows_as_typed_and_gains_the_grade(tmp_path):
     typed = [
         '{"id": 1.50, "answer": 42, "response": "It is 42."',
@@ -74,35 +84,55 @@ def test_a_row_that_cannot_be_graded_is_not_called_wrong(tmp_path, row, message)
     assert not (tmp_path / "out.jsonl").exists()
 
 
-def problems_of(tmp_path, rows, instruction=None):
+def problems_of(tmp_path, rows, instruction=None, **source):
     path = write_rows(tmp_path / "set.jsonl", rows)
-    return build_problems(made_up(tmp_path), path, {"source": {}, "instruction": instruction})
+    return build_problems(made_up(tmp_path), path, {"source": source, "instruction": instruction})
 
 
-def test_gold_that_cannot_be_used_is_reported_before_any_model_runs(tmp_path):
+def test_gold_that_cannot_be_used_is_left_out_only_on_request(tmp_path):
     rows = [
         {"question": "A", "answer": "007"},
         {"problem": "B", "solution": "The claim follows by induction, as was to be shown."},
         {"question": "C", "answer": r"\frac{1}{"},
-        {"problem": "A", "solution": r"So \boxed{2,5}."},
     ]
-    found = problems_of(tmp_path, rows, instruction="Box it.")
-    assert [(each.place, each.gold) for each in found.problems] == [
-        ("line 1", "007"),
-        ("line 3", r"\frac{1}{"),
-        ("line 4", "2,5"),
-    ]
+    with pytest.raises(UserError, match=r"line 2: no final answer.*skip_bad_rows"):
+        problems_of(tmp_path, rows)
+    found = problems_of(tmp_path, rows, instruction="Box it.", skip_bad_rows=True)
+    assert [each.gold for each in found.problems] == ["007", r"\frac{1}{"]
     assert found.problems[0].prompt == "<|start|>user\nA\n\nBox it.<|end|>\n<|start|>assistant\n"
     assert found.source["dropped"] == {"no_gold": 1}
-    assert list(found.source["noted"]) == [
-        "duplicate",
-        "gold_compared_as_text",
-        "gold_read_as_two_numbers",
-    ]
+    assert found.source["noted"] == {"gold_compared_as_text": 1}
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        *("0,5", "-0,5", "0,125", "1\u00a0234,5", "1.234,56", r"\boxed{2,5}", "2{,}5", "12,5 %"),
+        *("(12)", "02-Jan", "1/2/2026", "N/A", "#DIV/0!", "She has 18 apples in all"),
+    ],
+)
+def test_a_gold_that_would_be_misread_stops_the_run(tmp_path, gold):
+    rows = [{"question": "A", "answer": "1"}, {"question": "B", "answer": gold}]
+    with pytest.raises(UserError, match=r"line 2: .*(gold answer|no final answer).*skip_bad_rows"):
+        problems_of(tmp_path, rows)
+
+
+@pytest.mark.parametrize(("name", "count"), [("math500", 500), ("gsm8k", 1319)])
+def test_every_gold_of_the_named_sets_is_accepted(tmp_path, real_data, name, count):
+    settings = {"source": {}, "instruction": None}
+    found = build_problems(made_up(tmp_path), real_data / name / "test.jsonl", settings)
+    assert len(found.problems) == count
+
+
+def test_copies_of_a_problem_count_once_and_must_agree(tmp_path):
+    rows = [{"question": text, "answer": "2"} for text in ["Add 1 and 1"] * 11 + ["add 1  and 1"]]
+    found = problems_of(tmp_path, rows)
+    assert (len(found.problems), found.source["dropped"]) == (1, {"duplicate": 11})
+    with pytest.raises(UserError, match=r"line 13: .* same question in line 1"):
+        problems_of(tmp_path, [*rows, rows[0] | {"answer": "3"}])
 
 
 def test_a_set_that_is_mostly_without_gold_is_refused(tmp_path):
+    rows = [{"prompt": "Write a poem", "completion": "Roses are red, and so on"}]
     with pytest.raises(UserError, match=r"1 of 1 rows.*line 1: no final answer.*'answer' column"):
-        problems_of(
-            tmp_path, [{"prompt": "Write a poem", "completion": "Roses are red, and so on"}]
-        )
+        problems_of(tmp_path, rows, skip_bad_rows=True)

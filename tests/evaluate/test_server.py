@@ -142,6 +142,38 @@ def test_a_server_with_another_tokenizer_is_refused_before_any_reply(faulty):
         generate(faulty.job)
 
 
+WANTS_ITS_KEY = """
+import os, sys
+from evaluate.test_server import Faulty, ThreadingHTTPServer
+class Guarded(Faulty):
+    def do_GET(self):
+        self.send_error(404)
+    def do_POST(self):
+        if self.headers["Authorization"] != "Bearer " + os.environ["VLLM_API_KEY"]:
+            self.server.faults.append(401)
+        super().do_POST()
+open(sys.argv[1] + "/keys", "a").write(os.environ["VLLM_API_KEY"] + " ")
+server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Guarded)
+server.faults, server.seen = [], []
+server.serve_forever()
+"""
+
+
+def test_each_job_gives_its_server_a_new_key_that_is_written_nowhere(
+    problems, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level("INFO")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    (tmp_path / "serve.py").write_text(WANTS_ITS_KEY)
+    command = [sys.executable, str(tmp_path / "serve.py"), "{model}", "{port}"]
+    for job in ("a", "b"):
+        config = {"backend": "server", "server": {"command": command}}
+        assert finished(generation_job(tmp_path / job, tmp_path, problems, config))
+    keys = set((tmp_path / "keys").read_text().split())
+    written = caplog.text + "".join(p.read_text() for p in tmp_path.glob("[ab]/*/*"))
+    assert len(keys) == 2 and all(len(key) > 40 and key not in written for key in keys)
+
+
 def test_the_default_server_is_vllm_on_loopback():
     server = {"command": None, "extra_args": ["--max-model-len", "4096"]}
     settings = {"server": server, "precision": "bf16", "trust_remote_code": False}
@@ -161,7 +193,10 @@ def test_the_default_server_is_vllm_on_loopback():
 )
 def test_a_server_that_does_not_start_says_why(tmp_path, command, message):
     seconds = 0.3 if command[0] == "sleep" else 30
-    with pytest.raises(UserError, match=message), serving(command, bool, tmp_path / "log", seconds):
+    with (
+        pytest.raises(UserError, match=message),
+        serving(command, "", bool, tmp_path / "log", seconds),
+    ):
         pytest.fail("it was never ready")
 
 
@@ -170,7 +205,7 @@ import sys, time
 from pathlib import Path
 from snaketune.evaluate.server import serving
 log = Path(sys.argv[1])
-with serving(["sh", "-c", "sleep 600 & echo $$ $!; wait"], log.read_text, log, 60):
+with serving(["sh", "-c", "sleep 600 & echo $$ $!; wait"], "", log.read_text, log, 60):
     print(log.read_text(), flush=True)
     time.sleep(600)
 """

@@ -93,7 +93,7 @@ def served(**server):
         ({"server": {"extra_args": ["--x"]}}, "only used with eval.backend: server"),
         (served(command=["serve", "{model}"]), r"must hold '\{model\}' and '\{port\}'"),
         (served(base={"url": "node:8000", "model": "m"}), "must start with http"),
-        (served(base={"url": "http://me:secret@node/v1", "model": "m"}), "SNAKETUNE_API_KEY"),
+        (served(base={"url": "http://me:hush@node/v1", "model": "m"}), "SNAKETUNE_API_KEY"),
         ({"data": {"train": []}}, "at least one source"),
         ({"data": {"train": {"source": "a", "wieght": 2}}}, "'data.train.wieght'.*'weight'"),
         ({"data": {"train": ["a", {"source": "b", "weight": 0}]}}, r"'data.train\S*1\S*weight'"),
@@ -102,4 +102,4 @@ def served(**server):
 def test_a_mistake_in_the_config_gets_one_line(arguments, message):
     with pytest.raises(UserError, match=message) as raised:
         config_with(**arguments)
-    assert "\n" not in str(raised.value) and "secret" not in str(raised.value)
+    assert "\n" not in str(raised.value) and "hush" not in str(raised.value)

@@ -95,9 +95,10 @@ def grades(letters, samples=1):
     ("base", "tuned", "verdict", "explained"),
     [
         ("w" * 20, "c" * 12 + "w" * 8, "better", False),
-        ("x" * 10 + "w" * 10, "c" * 12 + "w" * 8, "better", True),
+        ("x" * 10 + "w" * 10, "c" * 12 + "w" * 8, "inconclusive", True),
         ("x" * 2 + "w" * 18, "c" * 12 + "w" * 8, "better", False),
-        ("c" * 20, "x" * 15 + "c" * 5, "worse", True),
+        ("c" * 20, "x" * 15 + "c" * 5, "inconclusive", True),
+        ("x" * 20, "c" * 20, "inconclusive", True),
         ("w" * 20, "c" * 4 + "w" * 16, "noise", False),
         ("cw" * 10, "cw" * 10, "noise", False),
     ],

@@ -1,5 +1,6 @@
-"""Each release's work folder still opens, and nothing in it runs again. See record.py."""
+"""Each release's work folder still opens, and no model in it runs again. See record.py."""
 
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 from workflow.work_folder import WorkFolder
 
 from snaketune import ROOT
+from snaketune.files import read_json
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
@@ -32,17 +34,38 @@ def test_a_release_is_kept():
     assert ARCHIVES
 
 
-def test_the_finished_run_opens_and_nothing_runs_again(work):
-    products, lock = work.products(), (work.path / "snaketune.lock").read_bytes()
+def jobs_that_ran(work, *kinds):
+    return {path for kind in kinds for path in work.path.glob(f"store/{kind}-*/attempts/*")}
+
+
+def test_the_finished_run_opens_and_is_corrected_without_training_or_generating(work):
+    lock, results = (work.path / "snaketune.lock").read_bytes(), work.results("kept")
     assert "all are whole" in said(work, "verify")
     assert "Nothing to free" in said(work, "gc")
-    assert "kept: finished" in said(work, "status")
     assert "sums" in said(work, "report", "--summary", "results/kept")
+    assert "this snaketune corrects it" in said(work, "status")
+    costly = ("cast", "train", "generate", "validate")
+    before, earlier = jobs_that_ran(work, *costly), read_json(results / "metrics.json")
+    work.run("all")
+    assert jobs_that_ran(work, *costly) == before
+    metrics = read_json(results / "metrics.json")
+    assert metrics["sets"]["sums"]["tuned"] == earlier["sets"]["sums"]["tuned"]
+    # Its validation set is its training set.
+    assert earlier["merge"]["written_loss"] and metrics["merge"]["written_loss"] is None
+    said(work, "gc", "--delete", "--also", "set-aside", "cast")
     assert "kept: finished" in said(work, "status", "--configfile", "results/kept/config.yaml")
     assert work.jobs("all") == {}
-    assert (work.products(), (work.path / "snaketune.lock").read_bytes()) == (products, lock)
+    assert (work.path / "snaketune.lock").read_bytes() == lock
     for name in ("adapter/adapter_model.safetensors", "merged/config.json", "report.html"):
-        assert (work.results("kept") / name).is_file()
+        assert (results / name).is_file()
+
+
+def test_the_config_that_was_saved_with_a_result_still_finds_its_work(work):
+    for name, target in {"kept": "all", "paused": "train"}.items():
+        work.config = shutil.copy(work.results(name) / "config.yaml", work.path / "saved.yaml")
+        output = work.run(target)
+        assert ("Resuming after step 2" in output) == (name == "paused")
+    assert len({path.name for path in jobs_that_ran(work, "train", "generate")}) == 5
 
 
 def test_the_paused_run_goes_on_from_its_checkpoint(work):

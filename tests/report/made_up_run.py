@@ -76,7 +76,10 @@ def write_run(folder, base="w" * 20, name="sums", kept=1.0, written_loss=0.5, ov
     stats = {"dtype": "bf16", "rounding": "nearest", "total": figures, "kinds": {"q_proj": figures}}
     write_json(folder / "merge/merge_stats.json", stats)
     write_json(folder / "held_out/held_out.json", {"loss": written_loss})
-    overlap = {"problems": overlapping, "rows": overlapping, "examples": []}
+    overlap = {"problems": overlapping, "rows": overlapping, "examples": [], "earlier_places": []}
+    overlap["places"] = [f"line {line}" for line in range(overlapping)]
+    if overlapping:
+        inputs[f"problems/{name}"] = write_problems(folder / "set", dict.fromkeys(range(20), "Q"))
     write_json(folder / "overlap/overlap.json", {name: overlap})
     write_json(folder / "metrics.json", compare(inputs))
     return read_json(folder / "metrics.json")

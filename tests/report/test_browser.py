@@ -30,7 +30,7 @@ def write_page(folder, sets):
         inputs |= write_set(folder / str(number), name, *arguments)
     grades = {key: path for key, path in inputs.items() if key.startswith(("base/", "tuned/"))}
     metrics = write_run(folder) | {"sets": compare(grades)["sets"]}
-    run = Run(HOSTILE, metrics, problems=problems.pack_problems(inputs, list(sets)))
+    run = Run(HOSTILE, metrics, problems=problems.pack_problems(inputs, metrics["sets"]))
     (folder / "report.html").write_text(render_page(run), encoding="utf-8")
     return folder / "report.html"
 

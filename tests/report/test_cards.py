@@ -5,9 +5,10 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from report.made_up_run import HOSTILE, write_run
+from store.toy import overwrite
 
 from snaketune.config.loading import load_config
-from snaketune.files import hash_file, write_json, write_text
+from snaketune.files import hash_file, write_json
 from snaketune.job import Job
 from snaketune.report.carded_folders import known_hashes, write_folders
 from snaketune.report.cards import model_card
@@ -89,9 +90,9 @@ def test_the_folders_share_the_sealed_files_and_leave_them_as_they_were(
         "merged/config.json": merge.output / "config.json",
     }
     for path in (*sources.values(), train.output / "summary.json"):
-        write_text(path, path.name)
+        write_json(path, {"name": path.name})
     for product in (train, merge):
-        product.seal(Step("", "", 1, {}, {}), {}, {})
+        product.seal(Step("", "", 1, {}, {}), {}, {}, "run")
     write_json(tmp_path / "metrics.json", write_run(tmp_path / "run"))
     inputs = {"compare": tmp_path, "adapter": train.output / "adapter", "merged": merge.output}
     job = Job(inputs, {}, {"config": resolved()}, card.output, card.state)
@@ -100,17 +101,19 @@ def test_the_folders_share_the_sealed_files_and_leave_them_as_they_were(
     for name, source in weights.items():
         assert (card.output / name).samefile(source)
         assert (card.output / name).is_symlink() != has_hard_links
-    assert known_hashes(job) == {name: hash_file(source) for name, source in sources.items()}
+    assert known_hashes(job) == {name: hash_file(card.output / name) for name in known_hashes(job)}
+    assert weights.keys() <= known_hashes(job).keys()
     cards = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("README.md")}
     assert cards == {"card-1/output/adapter/README.md", "card-1/output/merged/README.md"}
 
-    card.seal(Step("", "", 1, {}, {}), {}, known_hashes(job))
+    card.seal(Step("", "", 1, {}, {}), {}, known_hashes(job), "run")
     longer, as_long = (card.output / name for name in sources if name not in weights)
-    longer.write_text("an edit that changes the size")
-    as_long.write_text("CONFIG.JSON")
+    sound = as_long.read_text()
+    overwrite(longer, "an edit that changes the size")
+    overwrite(as_long, sound.upper())
     assert train.manifest() and merge.manifest() and not card.manifest()
     aside = card.unseal(keep_all=False)
     write_folders(job)
     assert (aside / "output/adapter" / longer.name).read_text().startswith("an edit")
-    assert (longer.read_text(), as_long.read_text()) == (longer.name, "CONFIG.JSON")
-    assert sources["merged/config.json"].read_text() == "config.json"
+    assert (aside / "output/merged/config.json").read_text() == sound.upper()
+    assert as_long.read_text() == sources["merged/config.json"].read_text() == sound

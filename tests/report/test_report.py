@@ -65,7 +65,8 @@ def test_the_verdict_comes_first_and_the_figures_follow(tmp_path):
         ({"written_loss": 0.521}, "held-out loss is 0.521 against the adapter's 0.500"),
         ({"written_loss": float("nan")}, "did not survive"),
         ({"written_loss": None}, "not measured as written"),
-        ({"overlapping": 3}, "3 of its problems also occur in the training data"),
+        ({"overlapping": 3}, "3 of its problems were trained on, and are left out of the score"),
+        ({"overlapping": 3}, "Of 17 problems, 9 were gained"),
     ],
 )
 def test_the_report_says_plainly_what_not_to_trust(tmp_path, changes, sentence):
@@ -105,7 +106,7 @@ def test_the_summary_prints_both_scores_and_loads_no_heavy_library(tmp_path):
 
 
 def test_grades_and_metrics_are_the_golden_ones(tmp_path):
-    """If one changes on purpose, raise GRADE_VERSION or COMPARE_VERSION."""
+    """If one changes on purpose, raise the revision of `grade` or `compare`."""
     problem_set = ProblemSet([Problem("", "", "1/2", "", [])], [], None, False, None, None, {})
     texts = [r"\boxed{0.5}", "So 3 in all.", "<think>Hm", "#### 3.0", "A: 50%"]
     replies = [Reply(0, n, text, 4, n == 2) for n, text in enumerate(texts)]
@@ -114,7 +115,7 @@ def test_grades_and_metrics_are_the_golden_ones(tmp_path):
     # The last digits of a float may depend on the processor.
     rounded = json.loads(json.dumps(metrics), parse_float=lambda text: f"{float(text):.9g}")
     hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded))
-    assert hashes == "ec8f21ac780f 5da8f38cb475"
+    assert hashes == "ec8f21ac780f 86199a57aeb4"
 
 
 def test_a_gpu_runs_figures_and_its_preflight_are_shown(tmp_path):

@@ -27,9 +27,9 @@ def plan_for(tmp_path, monkeypatch):
 def test_variables_and_set_up_lines_reach_no_step_yet_tell_preflights_apart(plan_for):
     plans = [
         plan_for(),
-        plan_for(environment={"HF_TOKEN": "hush-1"}),
-        plan_for(environment={"HF_TOKEN": "hush-2"}),
-        plan_for(stages={"train": {"setup": "export HF_TOKEN=hush-1"}}),
+        plan_for(environment={"SITE": "hush-1"}),
+        plan_for(environment={"SITE": "hush-2"}),
+        plan_for(stages={"train": {"setup": "export SITE=hush-1"}}),
     ]
     assert "hush" not in json.dumps([s.to_json() for plan in plans for s in plan.steps.values()])
     assert len({plan.step("preflight").product for plan in plans}) == len(plans)

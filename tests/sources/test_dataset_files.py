@@ -1,8 +1,10 @@
+from functools import partial
+
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from snaketune.errors import UserError
-from snaketune.sources.dataset_files import dataset_files
+from snaketune.sources.dataset_files import dataset_files, folder_files
 from snaketune.sources.lock import locked_dataset
 
 TWO_CONFIGS = """---
@@ -74,12 +76,34 @@ def test_a_partial_hub_cache_is_never_locked_as_the_whole_split(hub, tmp_path, m
     for repo, names in {"lab/series": series, "lab/loose": ["a.jsonl", "b.jsonl"]}.items():
         hub.publish(repo, {name: name for name in names}, "datasets")
         hf_hub_download(repo, names[0], repo_type="dataset", cache_dir=hub.cache)
+    hub.publish("lab/listed", {"a.jsonl": "a", "b.jsonl": "b"}, "datasets")
+    fetch = partial(snapshot_download, "lab/listed", repo_type="dataset", cache_dir=hub.cache)
+    fetch(allow_patterns="a.jsonl")
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
-        with pytest.raises(UserError, match="only 1 of the 2 files"):
-            locked_dataset("lab/series", None, None, "train")
-        assert len(locked_dataset("lab/loose", None, None, "train")["files"]) == 1
-    assert len(locked_dataset("lab/loose", None, None, "train")["files"]) == 2
+        for repo in ("lab/series", "lab/loose", "lab/listed"):
+            with pytest.raises(UserError, match=r"(Nothing shows|lacks b\.jsonl).*HF_HUB_OFFLINE"):
+                locked_dataset(repo, None, None, "train")
+    fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert len(locked_dataset("lab/listed", None, None, "train")["files"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "chosen"),
+    [
+        ("Train.jsonl Test.jsonl", None, "Train.jsonl"),
+        ("train/a.csv train/b.jsonl VALIDATION/a.csv", None, "train/a.csv train/b.jsonl"),
+        ("train.csv train.parquet test.csv", None, "train.parquet"),
+        ("train.jsonl dev.jsonl", "Validation", "dev.jsonl"),
+        ("more.csv test.jsonl", None, "more.csv test.jsonl"),
+    ],
+)
+def test_a_folder_is_split_as_a_hub_set_is(tmp_path, names, split, chosen):
+    for name in (*names.split(), "README.md"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert folder_files(tmp_path, None, split, "train") == chosen.split()
 
 
 def test_two_splits_come_from_one_commit(hub, tmp_path, monkeypatch):

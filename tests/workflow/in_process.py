@@ -1,0 +1,108 @@
+"""The real plan, store and stages in the test's own process, which is many times faster."""
+
+import json
+import runpy
+from contextlib import chdir, nullcontext
+from unittest.mock import patch
+
+import torch
+from data.chat_models import CHATML, write_tokenizer
+from json_lines import write_rows
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from snaketune import ROOT, command
+from snaketune.config.runs import load_runs
+from snaketune.data.tokenizer import Tokenizer
+from snaketune.plan.migration import migrate
+from snaketune.plan.results import link_all
+from snaketune.plan.schedule import Request, schedule
+from snaketune.plan.sweep import build_runs
+from snaketune.store.claims import RUNS, claim
+from snaketune.store.runner import run_step
+from snaketune.store.survey import Survey
+
+SCRIPTS = {"problems": "prepare", "overlap": "prepare"}
+SPECIAL = ["<|eos|>", "<|end|>", "<|start|>"]
+
+
+def write_base_model(folder, reserved=0):
+    """It knows `<|eos|>` alone as an end, and its template ends a turn in `<|end|>`."""
+    spare = [f"<|reserved_{number}|>" for number in range(reserved)]
+    write_tokenizer(folder, {"eos_token": "<|eos|>", "chat_template": CHATML}, SPECIAL + spare)
+    tokenizer = Tokenizer(folder).published
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+    config = AutoConfig.for_model(
+        "qwen2", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **shape
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    head = model.lm_head.weight.data
+    head[tokenizer.convert_tokens_to_ids(spare)] = head[tokenizer.encode("<|end|>")[0]].clone()
+    model.save_pretrained(folder)
+    return model
+
+
+def sums(numbers):
+    return [{"question": f"Add {n} and {n}.", "answer": str(2 * n)} for n in numbers]
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.model = folder, folder / "model"
+        self.base = write_base_model(self.model)
+        write_rows(folder / "train.jsonl", sums(range(8)))
+        write_rows(folder / "exam.jsonl", sums(range(20, 24)))
+        self.config = {
+            "name": "run",
+            "model": {"source": str(self.model)},
+            "data": {"train": "train.jsonl"},
+            "train": {"max_steps": 2, "samples_per_step": 4, "lr": 1e-2},
+            "eval": {"sets": {"exam": "exam.jsonl"}, "max_new_tokens": 4},
+            "cluster": {"device": "cpu"},
+        }
+        self.around = lambda plan, step: nullcontext()
+        """Entered around each piece of a stage's own work."""
+
+    def run(self, *targets, **changes):
+        """The names of the steps that did work. A section's changes are laid over it."""
+        config = self.config | {
+            key: self.config.get(key, {}) | value if isinstance(value, dict) else value
+            for key, value in changes.items()
+        }
+        with chdir(self.folder):
+            pipeline = build_runs(load_runs(config), ROOT / "envs")
+            plan, worked = pipeline.plan, []
+            with claim(plan, pipeline.graph.goals("all")):
+                migrate(plan.store)
+                schedule(pipeline.graph, plan, Request(targets), Survey(plan))
+                plan.write(file := RUNS / plan.run / "plan.json")
+                for step in map(plan.step, plan.waits):
+                    work, finish = (self._watched(f, plan, step, worked) for f in _stage(step.kind))
+                    run_step(["--plan", str(file), "--step", step.name], work, finish)
+                link_all(plan)
+        return set(worked)
+
+    def _watched(self, function, plan, step, worked):
+        def call(job):
+            worked.append(step.name)
+            with self.around(plan, step):
+                return function(job)
+
+        return function and call
+
+    def results(self, name="run"):
+        return self.folder / "results" / name
+
+    def metrics(self, name="run"):
+        return json.loads((self.results(name) / "metrics.json").read_text())
+
+    def replies(self):
+        """Each model's, as a set, so that it has one member if they all agree."""
+        return {path.read_text() for path in self.folder.glob("store/*/output/replies.jsonl")}
+
+
+def _stage(kind):
+    with patch.object(command, "run") as run:
+        runpy.run_path(str(ROOT / f"scripts/{SCRIPTS.get(kind, kind)}.py"), run_name="__main__")
+    return (*run.call_args.args[1:], None)[:2]

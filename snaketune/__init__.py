@@ -6,7 +6,7 @@ the config keys, the commands' flags and the stored files: see docs/architecture
 
 from pathlib import Path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["SNAKEFILE"]
 
 ROOT = Path(__file__).absolute().parents[1]

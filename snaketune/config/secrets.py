@@ -31,6 +31,7 @@ _RANDOM = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+]{24,}=*")
 _SAFE_WAYS = {
     "args": "Keep it out of the build: export PIP_INDEX_URL or a proxy in your shell, or build the "
     "image yourself and name its .sqsh file.",
+    "image": "Export a registry's login as SNAKETUNE_REGISTRY_LOGIN.",
     "server": "A server that snaketune starts gets its own key, and inherits what you export in "
     "your shell. For one that you run, export SNAKETUNE_API_KEY.",
 }

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from snaketune.errors import UserError
@@ -52,8 +52,10 @@ class _Run:
         self.product = Product(plan.store, step.product)
 
     def is_reused(self) -> bool:
-        with self.product.lock("gate").if_free() as taken:
+        # This node may not see yet what another has just sealed. The job then looks itself.
+        with suppress(UserError), self.product.lock("gate").if_free() as taken:
             return taken and self._reuse(self._inputs()[1])
+        return False
 
     def run(self, work: Work, finish: Finish | None, cores: int, log_link: Path | None) -> None:
         with ExitStack() as held:

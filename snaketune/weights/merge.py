@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.weights import export, standalone
 from snaketune.weights.adapter import Adapter
@@ -9,7 +10,12 @@ from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.conversion import Conversion
 from snaketune.weights.merged import merged
 from snaketune.weights.rounding import Rounding
-from snaketune.weights.side_files import copy_side_file, remove_local_paths, without_quantization
+from snaketune.weights.side_files import (
+    chat_template,
+    copy_side_file,
+    remove_local_paths,
+    without_quantization,
+)
 from snaketune.weights.targets import find_updates
 from snaketune.weights.tying import Tie
 
@@ -37,6 +43,11 @@ def merge(
     cores: int = 1,
 ) -> None:
     """The whole step, outside the workflow."""
+    if (own := chat_template(adapter)) and own != chat_template(base):
+        raise UserError(
+            f"{adapter} was saved with another chat template than {base} has. Put its tokenizer "
+            "files into a copy of the base, or remove them to keep the base's."
+        )
     settings = {"dtype": dtype, "rounding": rounding, "seed": seed}
     job = standalone.new_job({"base": base, "adapter": adapter}, settings, output, cores)
     standalone.convert(_plan(job), job)

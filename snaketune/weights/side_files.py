@@ -81,6 +81,13 @@ def copy_side_file(name: str, source: Path, output: Path) -> None:
         partial.write_bytes((source / name).read_bytes())
 
 
+def chat_template(folder: Path) -> Any:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text(encoding="utf-8", errors="replace")
+    settings = folder / "tokenizer_config.json"
+    return read_object(settings).get("chat_template") if settings.is_file() else None
+
+
 def remove_local_paths(folder: Path) -> None:
     for file in filter(Path.exists, (folder / "config.json", folder / "tokenizer_config.json")):
         settings = read_object(file)

@@ -41,7 +41,8 @@ def convert(conversion: Conversion, job: Job) -> None:
 def claimed(job: Job, side_files: Collection[str]) -> Iterator[None]:
     """Hold the output folder, unless it holds another command's result or someone's own files."""
     path = job.state / "command.json"
-    command = {name: str(folder.resolve()) for name, folder in job.inputs.items()} | job.settings
+    folders = {name: str(folder.resolve()) for name, folder in job.inputs.items()}
+    command = _without_paths(folders | job.settings)
     if not path.exists():
         taken = [*job.output.glob("*.safetensors"), job.output / "config.json"]
         for existing in filter(Path.exists, [*taken, *(job.output / n for n in side_files)]):
@@ -49,8 +50,12 @@ def claimed(job: Job, side_files: Collection[str]) -> Iterator[None]:
                 f"{job.output} already holds {existing.name}. Name a new or empty folder."
             )
     with Lock(job.state / "lock"):
-        if path.exists() and (earlier := files.read_json(path)) != command:
-            differences = ", ".join(f"{k} {v}" for k, v in earlier.items() if command.get(k) != v)
+        if path.exists() and (earlier := _without_paths(files.read_json(path))) != command:
+            differences = ", ".join(
+                f"another {key}" if key in folders else f"{key} {value}"
+                for key, value in earlier.items()
+                if command.get(key) != value
+            )
             raise UserError(
                 f"{job.output} holds the result of another command, with {differences}. "
                 "Name another folder, or delete that one."
@@ -59,6 +64,11 @@ def claimed(job: Job, side_files: Collection[str]) -> Iterator[None]:
         for partial in job.output.glob(f".*{files.PARTIAL_SUFFIX}"):
             partial.unlink()
         yield
+
+
+def _without_paths(command: dict[str, Any]) -> dict[str, Any]:
+    """The record lies in a folder that may be uploaded."""
+    return {k: files.hash_json(v) if str(v).startswith("/") else v for k, v in command.items()}
 
 
 def _forget_stale_shards(conversion: Conversion, job: Job) -> None:

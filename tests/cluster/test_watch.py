@@ -141,7 +141,7 @@ def test_the_controllers_silence_is_timed_from_the_first_failure(monkeypatch):
 def test_once_a_redo_has_begun_a_stop_says_to_leave_the_flag_out(follow):
     follow.plan.redo = [STEP.product]
     assert "-R" not in follow("CANCELLED").reason
-    follow.watch.product.write_stamp({}, follow.plan.run, 1)
+    follow.watch.product.write_stamp(next(iter(follow.plan.steps.values())), {}, follow.plan.run)
     assert "leave out -R" in follow("CANCELLED").reason
     assert "leave out -R" in follow("PENDING", restarts=5).reason
 

@@ -145,7 +145,7 @@ def test_a_dockerfile_saved_on_windows_is_the_same_image(tmp_path, encoding):
     ("cluster", "changes", "message"),
     [
         ({"image": "vllm/vllm-openai:v1"}, {}, "put docker:// before"),
-        ({"image": "docker://me:secret@host/a"}, {}, "with no login"),
+        ({"image": "docker://me:secret@host/a"}, {}, "SNAKETUNE_REGISTRY_LOGIN"),
         ({"image": "my.Dockerfile"}, {}, "my.Dockerfile does not exist"),
         ({"image": {"source": "cpu", "args": {"TORCH": 2}}}, {}, "no ARG TORCH. .*TORCH_VERSION"),
         ({"image": {"source": "a.sqsh", "args": {"A": 2}}}, {}, "for an image that is built"),

@@ -115,7 +115,7 @@ def test_by_hand_another_commands_result_is_not_resumed(inputs, tmp_path):
     with pytest.raises(UserError, match="another command, with rounding stochastic"):
         merge.merge(**inputs, output=tmp_path / "out", rounding="nearest")
     other = shutil.copytree(inputs["adapter"], tmp_path / "other")
-    with pytest.raises(UserError, match="another command, with adapter"):
+    with pytest.raises(UserError, match="another command, with another adapter"):
         merge.merge(inputs["base"], other, tmp_path / "out")
     assert contents(tmp_path / "out") == before
 

@@ -58,7 +58,7 @@ def test_several_nodes_without_slurm_are_refused_before_anything_runs(tmp_path):
         ({"model": "https://huggingface.co/a/b/tree/main"}, "write the id alone: a/b"),
         ({"model": "builtin:tiny"}, "tiny-deepseek"),
         ({"lora": {"start_from": "results/tiny-deepseek/adapter"}}, "this run's own result"),
-        ({"data": {"train": {"source": "train.jsonl", "split": "test"}}}, "local path"),
+        ({"data": {"train": {"source": "train.jsonl", "split": "test"}}}, "is one file"),
     ],
 )
 def test_a_source_or_target_that_cannot_work_is_named(tmp_path, changes, message):

@@ -1,9 +1,11 @@
 """What users upload holds the model and nothing else, and behaves as it was trained to."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
+from data.chat_models import CHATML
 from json_lines import write_rows
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
@@ -12,6 +14,7 @@ from workflow.in_process import write_base_model
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
+from snaketune.weights.merge import merge
 from snaketune.weights.side_files import side_files
 
 
@@ -70,3 +73,15 @@ def test_training_goes_on_only_from_an_adapter_whose_settings_are_known(project,
     write_json(start / "adapter_config.json", read_json(start / "adapter_config.json") | setting)
     with pytest.raises(UserError, match=f"lora.start_from: .* sets {next(iter(setting))}"):
         project.run("train", lora={"start_from": "start"})
+
+
+def test_a_merge_by_hand_names_no_path_and_never_drops_the_adapters_own_template(project):
+    adapter, output = project.folder / "adapter", project.folder / "merged"
+    get_peft_model(project.base, LoraConfig()).save_pretrained(adapter)
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(UserError, match="another chat template"):
+        merge(project.model, adapter, output)
+    (adapter / "chat_template.jinja").write_text(CHATML)
+    merge(project.model, adapter, output)
+    files = filter(Path.is_file, output.rglob("*"))
+    assert not [file for file in files if bytes(project.folder) in file.read_bytes()]

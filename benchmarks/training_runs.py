@@ -16,7 +16,7 @@ from training_models import Case, RandomCheckpoint, write_samples
 
 from snaketune.config.loading import load_config
 from snaketune.job import Job
-from snaketune.plan.train_steps import options_for, settings_for
+from snaketune.pipeline.train_steps import options_for, settings_for
 from snaketune.train.loop import Loop
 from snaketune.train.memory import GIB
 from snaketune.train.spec import Spec

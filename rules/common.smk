@@ -9,8 +9,8 @@ from pathlib import Path
 ROOT = Path(str(workflow.current_basedir)).absolute().parent
 sys.path.insert(0, str(ROOT))
 
-from snaketune.plan.host import Host
-from snaketune.plan.schedule import Request
+from snaketune.pipeline.host import Host
+from snaketune.pipeline.schedule import Request
 
 IS_MODULE = not workflow.modifier.is_main_snakefile()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from snaketune import command
 from snaketune.config.store_flags import add_store_flags, store_from_flags
-from snaketune.plan.queue import used_by_jobs
+from snaketune.pipeline.queue import used_by_jobs
 from snaketune.progress import in_units
 from snaketune.store import garbage
 from snaketune.store.claims import claims_lock

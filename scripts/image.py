@@ -19,7 +19,7 @@ def by_hand() -> None:
     from pydantic import ValidationError
 
     from snaketune.config.image import ImageConfig
-    from snaketune.plan.image_steps import recipe_for
+    from snaketune.pipeline.image_steps import recipe_for
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", required=True)

@@ -11,11 +11,11 @@ from snaketune import ROOT, command
 from snaketune.config.runs import Runs
 from snaketune.config.work_folder import add_config_flags, runs_from_flags
 from snaketune.errors import UserError
-from snaketune.plan.disk import bytes_to_write
-from snaketune.plan.gpu_memory import CARDS, describe_memory
-from snaketune.plan.pipeline import Pipeline
-from snaketune.plan.status import statuses
-from snaketune.plan.sweep import build_runs
+from snaketune.pipeline.build import Pipeline
+from snaketune.pipeline.disk import bytes_to_write
+from snaketune.pipeline.gpu_memory import CARDS, describe_memory
+from snaketune.pipeline.status import statuses
+from snaketune.pipeline.sweep import build_runs
 from snaketune.progress import in_units
 
 

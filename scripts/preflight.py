@@ -37,8 +37,8 @@ def show_figures() -> None:
 
 def by_hand() -> None:
     from snaketune.config.loading import load_config_file
-    from snaketune.plan.by_hand import training_cores
-    from snaketune.plan.preflight_steps import options_for
+    from snaketune.pipeline.by_hand import training_cores
+    from snaketune.pipeline.preflight_steps import options_for
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, required=True)

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from snaketune import command
-from snaketune.plan.results import link_all, link_run
+from snaketune.pipeline.results import link_all, link_run
 from snaketune.store.plan import Plan
 
 

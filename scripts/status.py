@@ -8,9 +8,9 @@ import sys
 
 from snaketune import ROOT, command
 from snaketune.config.work_folder import add_config_flags, runs_from_flags
-from snaketune.plan.queue import jobs_of
-from snaketune.plan.status import statuses
-from snaketune.plan.sweep import build_runs
+from snaketune.pipeline.queue import jobs_of
+from snaketune.pipeline.status import statuses
+from snaketune.pipeline.sweep import build_runs
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from snaketune.train.launch import launch_training
 
 def by_hand() -> None:
     from snaketune.config.loading import load_config_file
-    from snaketune.plan.by_hand import train_job
+    from snaketune.pipeline.by_hand import train_job
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, required=True)

@@ -8,7 +8,7 @@ from snaketune import ROOT
 
 # A part of the library may import the parts on the lines below its own.
 LAYERS = [
-    "plan __main__",
+    "pipeline cli __main__",
     "report",
     "train evaluate",
     "preflight",
@@ -58,7 +58,7 @@ def test_the_library_imports_neither_snakemake_nor_what_is_built_on_it():
 def test_planning_and_the_commands_for_the_login_node_load_no_torch(tmp_path, no_slurm):
     program = f"""
 import runpy, sys
-import snaketune.plan.invocation
+import snaketune.pipeline.invocation
 for name in ("gc", "init", "verify", "results"):
     runpy.run_path({str(ROOT)!r} + f"/scripts/{{name}}.py")
 sys.argv = ["status", "--configfile", {str(ROOT / "config/tiny-deepseek.yaml")!r}]

@@ -8,7 +8,7 @@ from snaketune.cluster import silence, slurm, watch
 from snaketune.cluster.slurm import Status
 from snaketune.errors import UserError
 from snaketune.job import Job
-from snaketune.plan.status import _state
+from snaketune.pipeline.status import _state
 from snaketune.store.attempts import recording
 from snaketune.store.plan import Plan
 from snaketune.store.step import Step

@@ -3,7 +3,7 @@ import pytest
 from snaketune import ROOT
 from snaketune.config.loading import load_config
 from snaketune.errors import UserError
-from snaketune.plan.pipeline import build_pipeline
+from snaketune.pipeline.build import build_pipeline
 
 BUILTIN = "builtin:word-problems"
 SCORING = {"generate", "grade", "compare", "report", "card"}

@@ -12,9 +12,9 @@ from snaketune import ROOT
 from snaketune.config.loading import load_config
 from snaketune.config.registries import Reference
 from snaketune.errors import UserError
-from snaketune.plan.commands import Call, shell_command
-from snaketune.plan.pipeline import build_pipeline
-from snaketune.plan.schedule import Request, schedule
+from snaketune.pipeline.build import build_pipeline
+from snaketune.pipeline.commands import Call, shell_command
+from snaketune.pipeline.schedule import Request, schedule
 from snaketune.store.survey import Survey
 
 IN_IMAGES = {"runtime": "pyxis"}

@@ -9,7 +9,7 @@ from workflow.work_folder import TINY
 
 from snaketune import ROOT
 from snaketune.config.loading import load_config
-from snaketune.plan.pipeline import build_pipeline
+from snaketune.pipeline.build import build_pipeline
 from snaketune.report.page import Run, render_page
 
 

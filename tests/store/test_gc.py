@@ -9,7 +9,7 @@ from store.toy import Toy, interrupt
 from snaketune.cluster import slurm
 from snaketune.cluster.takeover import job_name
 from snaketune.errors import UserError
-from snaketune.plan.queue import jobs_of
+from snaketune.pipeline.queue import jobs_of
 from snaketune.store.claims import RUNS, claim
 from snaketune.store.garbage import freed_bytes
 from snaketune.store.product import Product, products_in

@@ -9,8 +9,8 @@ from store.toy import interrupt
 from snaketune import progress
 from snaketune.cluster import slurm
 from snaketune.errors import UserError
-from snaketune.plan.pipeline import Pipeline
-from snaketune.plan.status import statuses
+from snaketune.pipeline.build import Pipeline
+from snaketune.pipeline.status import statuses
 
 
 def status(toy, queued=None, **options):

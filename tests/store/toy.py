@@ -8,9 +8,9 @@ from io import StringIO
 from unittest.mock import patch
 
 from snaketune import ROOT
-from snaketune.plan.graph import Graph
-from snaketune.plan.results import link_all
-from snaketune.plan.schedule import Request, schedule
+from snaketune.pipeline.graph import Graph
+from snaketune.pipeline.results import link_all
+from snaketune.pipeline.schedule import Request, schedule
 from snaketune.store.claims import RUNS, claim
 from snaketune.store.local import describe_local
 from snaketune.store.plan import Plan

@@ -11,7 +11,7 @@ from benchmarks.model_sizes import R1
 from snaketune.config.loading import load_config
 from snaketune.data.samples import Samples, SampleWriter
 from snaketune.errors import UserError
-from snaketune.plan.layout import check_layout
+from snaketune.pipeline.layout import check_layout
 from snaketune.train.groups import Groups
 from snaketune.train.packing import pack
 from snaketune.train.schedule import Schedule

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from snaketune.config.loading import load_config
 from snaketune.data.samples import SampleWriter
 from snaketune.job import Job
-from snaketune.plan.train_steps import options_for, settings_for
+from snaketune.pipeline.train_steps import options_for, settings_for
 
 SHAPE = {
     "vocab_size": 101,

@@ -13,10 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from snaketune import ROOT, command
 from snaketune.config.runs import load_runs
 from snaketune.data.tokenizer import Tokenizer
-from snaketune.plan.migration import migrate
-from snaketune.plan.results import link_all
-from snaketune.plan.schedule import Request, schedule
-from snaketune.plan.sweep import build_runs
+from snaketune.pipeline.migration import migrate
+from snaketune.pipeline.results import link_all
+from snaketune.pipeline.schedule import Request, schedule
+from snaketune.pipeline.sweep import build_runs
 from snaketune.store.claims import RUNS, claim
 from snaketune.store.runner import run_step
 from snaketune.store.survey import Survey

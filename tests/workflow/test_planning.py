@@ -13,8 +13,8 @@ from snaketune import ROOT
 from snaketune.builtin.tiny_deepseek import CONFIG, tensor_specs
 from snaketune.config.loading import load_config, load_config_file
 from snaketune.errors import UserError
-from snaketune.plan.pipeline import build_pipeline
-from snaketune.plan.schedule import Request, schedule
+from snaketune.pipeline.build import build_pipeline
+from snaketune.pipeline.schedule import Request, schedule
 from snaketune.store.survey import Survey
 
 LARGE_PRESETS = sorted(ROOT.glob("config/deepseek-*.yaml"))

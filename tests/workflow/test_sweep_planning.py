@@ -11,8 +11,8 @@ from snaketune.config.loading import load_config_file
 from snaketune.config.origins import read_yaml
 from snaketune.config.runs import load_runs
 from snaketune.errors import UserError
-from snaketune.plan.schedule import Request, schedule
-from snaketune.plan.sweep import build_runs
+from snaketune.pipeline.schedule import Request, schedule
+from snaketune.pipeline.sweep import build_runs
 from snaketune.store.survey import Survey
 
 LEAST = """name: s

@@ -13,7 +13,7 @@ from snaketune.builtin.word_problems import SPLITS
 from snaketune.config.data import DataSource
 from snaketune.config.schema import ModelConfig
 from snaketune.errors import UserError, did_you_mean
-from snaketune.plan.graph import Graph
+from snaketune.pipeline.graph import Graph
 from snaketune.sources import lock, model_files
 from snaketune.sources.dataset_files import folder_files
 from snaketune.store.local import describe_local, visible_files

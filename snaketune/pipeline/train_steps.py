@@ -11,8 +11,8 @@ from snaketune.errors import UserError
 from snaketune.files import read_json
 from snaketune.images.recipe import read_pins
 from snaketune.models.families import FAMILIES
-from snaketune.plan.graph import Graph
-from snaketune.plan.sources import Model, hub_id
+from snaketune.pipeline.graph import Graph
+from snaketune.pipeline.sources import Model, hub_id
 from snaketune.store.claims import RESULTS
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Made, Step

@@ -8,16 +8,16 @@ from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.errors import UserError
-from snaketune.plan.data_steps import add_overlap, add_prepare, add_problems
-from snaketune.plan.evaluation_steps import add_evaluation
-from snaketune.plan.graph import Graph
-from snaketune.plan.image_steps import add_images
-from snaketune.plan.layout import check_layout
-from snaketune.plan.preflight_steps import add_preflight
-from snaketune.plan.report_steps import add_cards, add_report
-from snaketune.plan.sources import Model, Sources
-from snaketune.plan.train_steps import add_train, resolve_lora
-from snaketune.plan.weight_steps import add_cast, add_merges
+from snaketune.pipeline.data_steps import add_overlap, add_prepare, add_problems
+from snaketune.pipeline.evaluation_steps import add_evaluation
+from snaketune.pipeline.graph import Graph
+from snaketune.pipeline.image_steps import add_images
+from snaketune.pipeline.layout import check_layout
+from snaketune.pipeline.preflight_steps import add_preflight
+from snaketune.pipeline.report_steps import add_cards, add_report
+from snaketune.pipeline.sources import Model, Sources
+from snaketune.pipeline.train_steps import add_train, resolve_lora
+from snaketune.pipeline.weight_steps import add_cast, add_merges
 from snaketune.store.plan import Plan
 from snaketune.store.step import Made
 

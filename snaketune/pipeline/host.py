@@ -7,8 +7,8 @@ from typing import Any
 
 from snaketune.config.origins import KeyPath, as_typed, read_yaml
 from snaketune.errors import UserError, did_you_mean
-from snaketune.plan.graph import TARGETS
-from snaketune.plan.invocation import Invocation, stopping_on_mistakes
+from snaketune.pipeline.graph import TARGETS
+from snaketune.pipeline.invocation import Invocation, stopping_on_mistakes
 
 _MARKER_VARIABLE = "SNAKETUNE_FINISHED"
 

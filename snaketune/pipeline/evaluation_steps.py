@@ -6,7 +6,7 @@ from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.evaluate.records import PROMPTS, grader_versions
-from snaketune.plan.graph import Graph
+from snaketune.pipeline.graph import Graph
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
 from snaketune.store.step import Input, Local, Step

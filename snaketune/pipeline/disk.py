@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from snaketune.models.anatomy import anatomy_of
-from snaketune.plan.sources import Model
+from snaketune.pipeline.sources import Model
 from snaketune.store.local import visible_files
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product

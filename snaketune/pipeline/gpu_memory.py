@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snaketune.job import Job
 from snaketune.models.anatomy import Anatomy, anatomy_of
-from snaketune.plan.sources import Model
+from snaketune.pipeline.sources import Model
 from snaketune.store.step import Step
 from snaketune.train.memory import GIB, USABLE_SHARE, Memory
 from snaketune.train.spec import Layout, Spec

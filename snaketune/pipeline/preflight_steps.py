@@ -4,7 +4,7 @@ from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.files import hash_json
-from snaketune.plan.graph import Graph
+from snaketune.pipeline.graph import Graph
 from snaketune.store.step import Step
 
 PREFLIGHT_VERSION = 1

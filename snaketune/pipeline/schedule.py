@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from snaketune.plan.graph import TARGETS, Graph
+from snaketune.pipeline.graph import TARGETS, Graph
 from snaketune.store.plan import Plan
 from snaketune.store.survey import Survey
 

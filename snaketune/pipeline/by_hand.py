@@ -6,8 +6,8 @@ from snaketune.config.schema import Config
 from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
 from snaketune.job import Job
-from snaketune.plan.layout import check_layout
-from snaketune.plan.train_steps import options_for, settings_for, start_folder
+from snaketune.pipeline.layout import check_layout
+from snaketune.pipeline.train_steps import options_for, settings_for, start_folder
 from snaketune.processes import available_cores
 from snaketune.store.local import describe_local
 

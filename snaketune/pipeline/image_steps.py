@@ -12,7 +12,7 @@ from snaketune.errors import UserError
 from snaketune.images.recipe import recipe
 from snaketune.images.runtimes import refuse_unmountable
 from snaketune.images.squash import check_squashfs
-from snaketune.plan.graph import Graph
+from snaketune.pipeline.graph import Graph
 from snaketune.store.step import Local, Step
 
 IMAGE_VERSION = 1

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.cluster import slurm
-from snaketune.plan.changes import Changes
-from snaketune.plan.pipeline import Pipeline
-from snaketune.plan.schedule import Request, schedule
+from snaketune.pipeline.build import Pipeline
+from snaketune.pipeline.changes import Changes
+from snaketune.pipeline.schedule import Request, schedule
 from snaketune.store.product import Product
 from snaketune.store.step import Step
 from snaketune.store.survey import Survey

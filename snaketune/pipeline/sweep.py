@@ -8,8 +8,8 @@ from typing import Any
 from snaketune.config.differences import common_and_own, flat
 from snaketune.config.runs import Runs
 from snaketune.errors import UserError
-from snaketune.plan.graph import Graph
-from snaketune.plan.pipeline import Pipeline, build_pipeline
+from snaketune.pipeline.build import Pipeline, build_pipeline
+from snaketune.pipeline.graph import Graph
 from snaketune.store.claims import RESULTS
 from snaketune.store.plan import Plan
 from snaketune.store.step import Input, Step

@@ -5,9 +5,9 @@ from typing import Any
 
 from snaketune.config.data import DataSource
 from snaketune.config.schema import Config
-from snaketune.plan.graph import Graph
-from snaketune.plan.lineage import earlier_samples
-from snaketune.plan.sources import Model, Sources
+from snaketune.pipeline.graph import Graph
+from snaketune.pipeline.lineage import earlier_samples
+from snaketune.pipeline.sources import Model, Sources
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Local, Step
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from snaketune.config.cluster import ClusterConfig
 from snaketune.images import container
 from snaketune.images.making import IMAGE_FILE
-from snaketune.plan.image_steps import STAGE_OF_KIND, ready_file
+from snaketune.pipeline.image_steps import STAGE_OF_KIND, ready_file
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
 from snaketune.store.step import Step

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snaketune.config.schema import Config
-from snaketune.plan.graph import Graph
+from snaketune.pipeline.graph import Graph
 from snaketune.store.step import Input, Step
 
 REPORT_VERSION = 2

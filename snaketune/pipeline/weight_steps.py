@@ -1,8 +1,8 @@
 """The steps that rewrite a checkpoint's shards."""
 
 from snaketune.config.schema import Config
-from snaketune.plan.graph import Graph
-from snaketune.plan.sources import Model
+from snaketune.pipeline.graph import Graph
+from snaketune.pipeline.sources import Model
 from snaketune.store.step import Input, Step
 
 CAST_VERSION = 1

@@ -17,13 +17,13 @@ from snaketune.config.work_folder import work_folder_runs
 from snaketune.errors import UserError
 from snaketune.files import hash_json, read_json, write_text
 from snaketune.images.recipe import read_pins
-from snaketune.plan.commands import Call, shell_command
-from snaketune.plan.evaluation_steps import check_checkpoints_were_kept
-from snaketune.plan.graph import Graph
-from snaketune.plan.migration import migrate
-from snaketune.plan.results import Results
-from snaketune.plan.schedule import Request, schedule
-from snaketune.plan.sweep import build_runs
+from snaketune.pipeline.commands import Call, shell_command
+from snaketune.pipeline.evaluation_steps import check_checkpoints_were_kept
+from snaketune.pipeline.graph import Graph
+from snaketune.pipeline.migration import migrate
+from snaketune.pipeline.results import Results
+from snaketune.pipeline.schedule import Request, schedule
+from snaketune.pipeline.sweep import build_runs
 from snaketune.store.claims import RUNS, claim, own_folder_id
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from snaketune.builtin.tiny_deepseek import tensor_specs
-from snaketune.weights.tensor_file import FP8, Spec
+from snaketune.weights.tensors.tensor_file import FP8, Spec
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",

@@ -9,9 +9,9 @@ from model_sizes import R1_WIDTHS, deepseek_shards
 
 from snaketune import files
 from snaketune.builtin.tiny_deepseek import CONFIG
-from snaketune.weights import floats
 from snaketune.weights.checkpoint import Checkpoint, write_index
-from snaketune.weights.tensor_file import FP8, Spec, header_bytes
+from snaketune.weights.tensors import floats
+from snaketune.weights.tensors.tensor_file import FP8, Spec, header_bytes
 
 RANK, TARGETS = 8, ["gate_proj", "up_proj", "down_proj"]
 POOL = 1 << 24

@@ -11,7 +11,7 @@ from snaketune import command
 from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.store.inputs import product_behind
-from snaketune.weights.kept_checkpoint import find_checkpoint, write_adapter
+from snaketune.weights.lora.kept_checkpoint import find_checkpoint, write_adapter
 
 
 def by_hand() -> None:

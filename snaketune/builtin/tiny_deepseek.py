@@ -10,9 +10,9 @@ import xxhash
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from snaketune import files
-from snaketune.weights import floats
 from snaketune.weights.formats import INDEX
-from snaketune.weights.tensor_file import FP8, Spec, header_bytes
+from snaketune.weights.tensors import floats
+from snaketune.weights.tensors.tensor_file import FP8, Spec, header_bytes
 
 BLOCK = 128
 SHARDS = 4

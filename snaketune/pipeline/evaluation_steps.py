@@ -11,7 +11,7 @@ from snaketune.store.plan import Plan
 from snaketune.store.product import Product
 from snaketune.store.step import Input, Local, Step
 from snaketune.weights.formats import ADAPTER_CONFIG
-from snaketune.weights.kept_checkpoint import find_checkpoint
+from snaketune.weights.lora.kept_checkpoint import find_checkpoint
 
 GENERATE_VERSION = 1
 GRADE_VERSION = 1

@@ -16,8 +16,8 @@ from snaketune.pipeline.sources import Model, hub_id
 from snaketune.store.claims import RESULTS
 from snaketune.store.local import describe_local
 from snaketune.store.step import Input, Made, Step
-from snaketune.weights.adapter_settings import check_trainable
 from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from snaketune.weights.lora.adapter_settings import check_trainable
 
 TRAIN_VERSION = 1
 ENVIRONMENT_VERSION = 1

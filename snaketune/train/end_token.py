@@ -8,10 +8,10 @@ import numpy as np
 
 from snaketune.data.samples import Samples
 from snaketune.errors import UserError
-from snaketune.weights import floats
 from snaketune.weights.checkpoint import Checkpoint
-from snaketune.weights.tying import Tie
-from snaketune.weights.weight import Weight
+from snaketune.weights.lora.tying import Tie
+from snaketune.weights.tensors import floats
+from snaketune.weights.tensors.weight import Weight
 
 # As a share of the median distance between the token's row and another. SmolLM2-135M's
 # <|im_end|> is 0.016 from its nearest before chat tuning, and 0.15 after.

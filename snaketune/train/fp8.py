@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from snaketune.train.fusion import fusion_is_on, has_own_kernels, is_hopper
 from snaketune.train.groups import Groups, copies
-from snaketune.weights.floats import FP8_MAX
+from snaketune.weights.tensors.floats import FP8_MAX
 
 FP8 = torch.float8_e4m3fn
 _WIDEST_ROW = 2**15

@@ -9,18 +9,18 @@ import numpy as np
 
 from snaketune import files
 from snaketune.job import Job
-from snaketune.weights import standalone
 from snaketune.weights.checkpoint import Checkpoint, write_index
-from snaketune.weights.conversion import Conversion
+from snaketune.weights.merging.survival import Tally
 from snaketune.weights.side_files import (
     copy_side_file,
     side_files,
     without_missing_code,
     without_quantization,
 )
-from snaketune.weights.survival import Tally
-from snaketune.weights.tensor_file import Spec
-from snaketune.weights.weight import Weight
+from snaketune.weights.tensors.tensor_file import Spec
+from snaketune.weights.tensors.weight import Weight
+from snaketune.weights.writing import standalone
+from snaketune.weights.writing.conversion import Conversion
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights import formats
 from snaketune.weights.formats import INDEX, SINGLE_FILE
-from snaketune.weights.tensor_file import DTYPES, FP8, Spec, Stored, read_header
-from snaketune.weights.weight import Blocks, Scale, Weight
+from snaketune.weights.tensors.tensor_file import DTYPES, FP8, Spec, Stored, read_header
+from snaketune.weights.tensors.weight import Blocks, Scale, Weight
 
 if TYPE_CHECKING:
     import torch

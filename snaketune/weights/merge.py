@@ -4,20 +4,21 @@ from pathlib import Path
 
 from snaketune.errors import UserError
 from snaketune.job import Job
-from snaketune.weights import export, standalone
-from snaketune.weights.adapter import Adapter
 from snaketune.weights.checkpoint import Checkpoint
-from snaketune.weights.conversion import Conversion
-from snaketune.weights.merged import merged
-from snaketune.weights.rounding import Rounding
+from snaketune.weights.lora.adapter import Adapter
+from snaketune.weights.lora.targets import find_updates
+from snaketune.weights.lora.tying import Tie
+from snaketune.weights.merging import export
+from snaketune.weights.merging.merged import merged
+from snaketune.weights.merging.rounding import Rounding
 from snaketune.weights.side_files import (
     chat_template,
     copy_side_file,
     remove_local_paths,
     without_quantization,
 )
-from snaketune.weights.targets import find_updates
-from snaketune.weights.tying import Tie
+from snaketune.weights.writing import standalone
+from snaketune.weights.writing.conversion import Conversion
 
 
 def work(job: Job) -> None:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from snaketune.weights import floats
+from snaketune.weights.tensors import floats
 
 TORCH = {"F8_E4M3": torch.float8_e4m3fn, "BF16": torch.bfloat16, "F16": torch.float16}
 

@@ -20,9 +20,10 @@ from snaketune import ROOT, files
 from snaketune.errors import UserError
 from snaketune.files import read_json
 from snaketune.job import Job
-from snaketune.weights import cast, merge, shards, workers
+from snaketune.weights import cast, merge
 from snaketune.weights.checkpoint import Checkpoint, write_index
-from snaketune.weights.tensor_file import header_bytes
+from snaketune.weights.tensors.tensor_file import header_bytes
+from snaketune.weights.writing import shards, workers
 
 SHAPE = (1000, 1100)
 SETTINGS = {"dtype": "bf16", "rounding": "stochastic", "seed": 0}

@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from snaketune.errors import UserError
 from snaketune.files import hash_file, write_json
-from snaketune.weights.kept_checkpoint import find_checkpoint, write_adapter
+from snaketune.weights.lora.kept_checkpoint import find_checkpoint, write_adapter
 
 TENSORS = {"b.lora_A.weight": torch.randn(2, 5), "a.lora_B.weight": torch.randn(7, 2).bfloat16()}
 

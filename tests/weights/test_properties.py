@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from weights import folders
 from weights.folders import load, same_bits
 
-from snaketune.weights import kernels, shards, tensor_file, weight
 from snaketune.weights.cast import cast
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.merge import merge
+from snaketune.weights.tensors import kernels, tensor_file, weight
+from snaketune.weights.writing import shards
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 sides = st.integers(1, 300) | st.sampled_from([127, 128, 129, 192, 256])

@@ -8,10 +8,10 @@ from weights import folders
 from weights.folders import INDEX, edit_json, write_adapter, write_model
 
 from snaketune.errors import UserError
-from snaketune.weights import kernels
 from snaketune.weights.cast import cast
 from snaketune.weights.formats import is_fp8
 from snaketune.weights.merge import merge
+from snaketune.weights.tensors import kernels
 
 SHAPE = (192, 256)
 SECOND = "model-00002-of-00002.safetensors"

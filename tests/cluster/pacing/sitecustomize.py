@@ -35,6 +35,6 @@ elif "scripts/generate.py" in command:
 
     pace(Journal, "add", lambda journal, replies: replies[0].problem, repeat(600))
 elif "scripts/cast.py" in command:
-    from snaketune.weights.shards import Shard
+    from snaketune.weights.writing.shards import Shard
 
     pace(Shard, "write", lambda shard, *_: shard.name, chain([0], repeat(600)))

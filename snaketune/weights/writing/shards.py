@@ -14,9 +14,9 @@ import numpy as np
 from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights.formats import SINGLE_FILE
-from snaketune.weights.survival import Tally
-from snaketune.weights.tensor_file import DTYPES, Spec, Stored, header_bytes
-from snaketune.weights.weight import Weight
+from snaketune.weights.merging.survival import Tally
+from snaketune.weights.tensors.tensor_file import DTYPES, Spec, Stored, header_bytes
+from snaketune.weights.tensors.weight import Weight
 
 # A shard is the unit of work, so large ones are split until a model has about this many.
 SHARDS_WANTED = 256

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats, kernels, survival
-from snaketune.weights.floats import FP8_MAX
-from snaketune.weights.rounding import Rounding
-from snaketune.weights.survival import Tally
-from snaketune.weights.tensor_file import FP8, Spec
-from snaketune.weights.update import Tile, Update
-from snaketune.weights.weight import Blocks, Weight
+from snaketune.weights.lora.update import Tile, Update
+from snaketune.weights.merging import survival
+from snaketune.weights.merging.rounding import Rounding
+from snaketune.weights.merging.survival import Tally
+from snaketune.weights.tensors import floats, kernels
+from snaketune.weights.tensors.floats import FP8_MAX
+from snaketune.weights.tensors.tensor_file import FP8, Spec
+from snaketune.weights.tensors.weight import Blocks, Weight
 
 
 @dataclass

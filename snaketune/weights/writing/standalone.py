@@ -9,9 +9,9 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.store.locks import Lock
-from snaketune.weights.conversion import Conversion, forget
 from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from snaketune.weights.shards import Shard
+from snaketune.weights.writing.conversion import Conversion, forget
+from snaketune.weights.writing.shards import Shard
 
 STATE = ".snaketune"
 

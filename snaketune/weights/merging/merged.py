@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats, kernels, survival
 from snaketune.weights.cast import Cast
-from snaketune.weights.rounding import Rounding
-from snaketune.weights.shards import Source
-from snaketune.weights.survival import Tally
-from snaketune.weights.tensor_file import Spec
-from snaketune.weights.update import Tile, Update
-from snaketune.weights.weight import Weight
+from snaketune.weights.lora.update import Tile, Update
+from snaketune.weights.merging import survival
+from snaketune.weights.merging.rounding import Rounding
+from snaketune.weights.merging.survival import Tally
+from snaketune.weights.tensors import floats, kernels
+from snaketune.weights.tensors.tensor_file import Spec
+from snaketune.weights.tensors.weight import Weight
+from snaketune.weights.writing.shards import Source
 
 FP16_MAX = 65504
 

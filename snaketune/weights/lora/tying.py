@@ -12,8 +12,8 @@ from typing import Any
 from snaketune.errors import UserError
 from snaketune.weights import formats
 from snaketune.weights.checkpoint import Checkpoint
-from snaketune.weights.update import Update
-from snaketune.weights.weight import Weight
+from snaketune.weights.lora.update import Update
+from snaketune.weights.tensors.weight import Weight
 
 log = logging.getLogger(__name__)
 HEAD = "lm_head.weight"

@@ -7,7 +7,7 @@ from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing
 from snaketune.store.checkpoints import RECORD, SavedSteps
 from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from snaketune.weights.tensor_file import header_bytes, read_header
+from snaketune.weights.tensors.tensor_file import header_bytes, read_header
 
 
 def find_checkpoint(training_state: Path, step: int) -> Path:

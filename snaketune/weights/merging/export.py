@@ -5,17 +5,17 @@ import re
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.weights.adapter import FLOATS
 from snaketune.weights.checkpoint import Checkpoint
-from snaketune.weights.conversion import Conversion
-from snaketune.weights.merged import merged
-from snaketune.weights.requantised import NewScale, Requantised
-from snaketune.weights.rounding import Rounding
-from snaketune.weights.shards import Copied, Source
+from snaketune.weights.lora.adapter import FLOATS
+from snaketune.weights.lora.update import Update
+from snaketune.weights.merging.merged import merged
+from snaketune.weights.merging.requantised import NewScale, Requantised
+from snaketune.weights.merging.rounding import Rounding
 from snaketune.weights.side_files import without_quantization
-from snaketune.weights.tensor_file import FP8, Spec
-from snaketune.weights.update import Update
-from snaketune.weights.weight import Blocks, Weight
+from snaketune.weights.tensors.tensor_file import FP8, Spec
+from snaketune.weights.tensors.weight import Blocks, Weight
+from snaketune.weights.writing.conversion import Conversion
+from snaketune.weights.writing.shards import Copied, Source
 
 # What DeepSeek and Qwen quantise: the projections of attention and of the MLPs.
 PROJECTION = re.compile(

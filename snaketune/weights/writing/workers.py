@@ -13,8 +13,8 @@ from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.processes import die_with_parent
-from snaketune.weights import kernels
-from snaketune.weights.shards import Shard
+from snaketune.weights.tensors import kernels
+from snaketune.weights.writing.shards import Shard
 
 log = logging.getLogger(__name__)
 # Less than this is written sooner than a process starts.

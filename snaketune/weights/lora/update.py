@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats
-from snaketune.weights.tensor_file import Stored
-from snaketune.weights.weight import tiles
+from snaketune.weights.tensors import floats
+from snaketune.weights.tensors.tensor_file import Stored
+from snaketune.weights.tensors.weight import tiles
 
 
 class Factor(NamedTuple):

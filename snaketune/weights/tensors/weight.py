@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights import floats, kernels
-from snaketune.weights.tensor_file import Stored, rows_holding
+from snaketune.weights.tensors import floats, kernels
+from snaketune.weights.tensors.tensor_file import Stored, rows_holding
 
 VALUES_PER_TILE = 1 << 17
 

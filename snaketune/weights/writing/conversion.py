@@ -11,12 +11,13 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.progress import Progress, in_units
-from snaketune.weights import formats, survival
+from snaketune.weights import formats
 from snaketune.weights.checkpoint import Checkpoint, write_index
 from snaketune.weights.formats import INDEX
-from snaketune.weights.shards import Shard, Source, plan_shards
+from snaketune.weights.merging import survival
 from snaketune.weights.side_files import STATS, copy_side_file, side_files, without_missing_code
-from snaketune.weights.workers import write_shards
+from snaketune.weights.writing.shards import Shard, Source, plan_shards
+from snaketune.weights.writing.workers import write_shards
 
 log = logging.getLogger(__name__)
 WARN_BELOW_KEPT = 0.9

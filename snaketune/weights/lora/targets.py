@@ -9,10 +9,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from snaketune.errors import UserError
-from snaketune.weights.adapter import FLOATS, Adapter, Module
-from snaketune.weights.tensor_file import Stored
-from snaketune.weights.update import Factor, Patch, Update
-from snaketune.weights.weight import Weight
+from snaketune.weights.lora.adapter import FLOATS, Adapter, Module
+from snaketune.weights.lora.update import Factor, Patch, Update
+from snaketune.weights.tensors.tensor_file import Stored
+from snaketune.weights.tensors.weight import Weight
 
 # From a module's name to other names that it may have on disk.
 RENAMINGS = [

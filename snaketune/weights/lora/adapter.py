@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.weights.adapter_settings import check_mergeable
 from snaketune.weights.checkpoint import read_object
 from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from snaketune.weights.tensor_file import Stored, read_header
+from snaketune.weights.lora.adapter_settings import check_mergeable
+from snaketune.weights.tensors.tensor_file import Stored, read_header
 
 FLOATS = {"F32", "BF16", "F16"}
 LORA_KEY = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB])")

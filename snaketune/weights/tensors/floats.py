@@ -5,7 +5,7 @@ numpy has no bf16 or fp8, and torch converts fp8 slowly, so they are done as int
 
 import numpy as np
 
-from snaketune.weights.tensor_file import FP8
+from snaketune.weights.tensors.tensor_file import FP8
 
 FP8_MAX = 448.0
 # An e4m3 code, moved to the top of a float32's fields, is its value divided by this.

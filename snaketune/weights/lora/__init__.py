@@ -1,0 +1,1 @@
+"""A LoRA adapter on disk, and the update that it makes to each weight."""

@@ -1,0 +1,1 @@
+"""Adding an update to one weight, and rounding the sum to bf16 or fp8."""

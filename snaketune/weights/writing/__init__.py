@@ -1,0 +1,1 @@
+"""Streaming a new model folder to disk, a shard at a time."""

@@ -78,7 +78,7 @@ def judge_transport(ranks: list[Rank], network: str | None) -> list[Finding]:
     kinds = {network} if network else {kind for rank in ranks for kind in rank.fabric}
     is_expected = bool(on_fabric or kinds - {"ethernet"})
     needs_plugin = bool(kinds & {"efa", "slingshot"})
-    fallen = {rank.rank: (t.name, t.mend(needs_plugin)) for rank, t in logged if t.is_tcp}
+    fallen = {rank.rank: (t.name, t.fix(needs_plugin)) for rank, t in logged if t.is_tcp}
     found = []
     for how, alike in _by(ranks, lambda rank: fallen.get(rank.rank)).items():
         if how and is_expected:

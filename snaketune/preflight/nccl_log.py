@@ -57,7 +57,7 @@ class Transport:
     def name(self) -> str:
         return f"{self.network or 'unknown'}{f' ({self.provider})' if self.provider else ''}"
 
-    def mend(self, needs_plugin: bool) -> str:
+    def fix(self, needs_plugin: bool) -> str:
         """For a fall-back to TCP. EFA and Slingshot need a plugin, and InfiniBand does not."""
         if self.provider in _TCP_PROVIDERS:
             return (
@@ -67,7 +67,7 @@ class Transport:
             )
         order = ("forced", "plugin failed", *(_OF_PLUGINS if needs_plugin else _OF_VERBS))
         return next(
-            (_MENDS[name] for name in order if name in self.clues),
+            (_FIXES[name] for name in order if name in self.clues),
             "NCCL's log names no cause. Check the fabric's drivers and NCCL's network plugin.",
         )
 
@@ -82,7 +82,7 @@ _CLUES = {
 }
 _OF_PLUGINS = ("no plugin",)
 _OF_VERBS = ("verbs off", "no verbs", "filtered", "no device")
-_MENDS = {
+_FIXES = {
     "forced": "NCCL_NET is set to Socket. Unset it.",
     "plugin failed": (
         "NCCL's network plugin was found, but failed to start. Its warning is in NCCL's log. Check "

@@ -101,9 +101,9 @@ class Campaign:
                 (moment,) = self.moments(1, (left[0],))
             if not (left and run.start_until(moment)):
                 return done
-            struck = run.kill(victims[done])
+            step = run.kill(victims[done])
             self.tally["kills, by victim"][victims[done]] += 1
-            self.tally["kills, by the step at work"][struck or "between jobs"] += 1
+            self.tally["kills, by the step at work"][step or "between jobs"] += 1
         return count
 
     def fill_disk(self, run, kinds):

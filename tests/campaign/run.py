@@ -1,4 +1,4 @@
-"""One work folder's pipeline, started, watched and struck at a chosen moment."""
+"""One work folder's pipeline, started, watched and killed at a chosen moment."""
 
 import json
 import os
@@ -100,7 +100,7 @@ class Run:
         return {each: attempt for each, attempt in attempts if attempt["outcome"] == "running"}
 
     def kill(self, victim):
-        """Strike, and wait for Snakemake to end. Orphans are left to go on.
+        """Send the signal, and wait for Snakemake to end. Orphans are left to go on.
 
         Returns the kind of a step that was at work, if any.
         """

@@ -70,7 +70,7 @@ def test_a_healthy_fabric_passes(network, name):
 
 
 @pytest.mark.parametrize(
-    ("network", "lines", "mend"),
+    ("network", "lines", "fix"),
     [
         ("efa", [NO_PLUGIN, NO_DEVICE, *SOCKETS], "libnccl-net.so on LD_LIBRARY_PATH"),
         ("efa", ["NET/Plugin: No plugin found (libnccl-net.so)", *SOCKETS], "no network plugin"),
@@ -97,18 +97,18 @@ def test_a_healthy_fabric_passes(network, name):
         ("infiniband", SOCKETS, "names no cause"),
     ],
 )
-def test_each_fall_back_is_a_fault_with_its_node_and_mend(network, lines, mend):
+def test_each_fall_back_is_a_fault_with_its_node_and_fix(network, lines, fix):
     everywhere = cluster(lines=lines)
     assert "On gpu-0, gpu-1, gpu-2, NCCL fell back" in only(judge_transport(everywhere, network))
     one_node = cluster(lines=HEALTHY[network])
     one_node[2:4] = everywhere[2:4]
     text = only(judge_transport(one_node, network))
     assert text.startswith("On gpu-1, NCCL fell back to TCP")
-    assert mend in text
+    assert fix in text
 
 
 def test_a_fall_back_that_was_asked_for_is_traced_to_its_variable():
-    assert "NCCL_NET is set" in logged(SOCKETS, NCCL_NET="Socket").mend(needs_plugin=False)
+    assert "NCCL_NET is set" in logged(SOCKETS, NCCL_NET="Socket").fix(needs_plugin=False)
 
 
 def test_a_fabric_is_expected_where_there_is_one():

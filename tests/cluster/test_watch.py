@@ -1,4 +1,4 @@
-"""Decisions on the states that a small test cluster cannot be brought into. See also blows.py."""
+"""Decisions on the states that a small test cluster cannot be brought into."""
 
 from types import SimpleNamespace
 

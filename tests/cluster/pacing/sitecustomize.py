@@ -1,6 +1,7 @@
 """On PYTHONPATH, this slows jobs down while the file `held` is in the work folder.
 
-Tiny jobs are otherwise over before a test can strike them. Each unit of work is noted in `units`.
+Tiny jobs are otherwise over before a test can interrupt them. Each unit of work is noted in
+`units`.
 """
 
 import os

@@ -1,14 +1,10 @@
-"""The stories of blows.py. They mostly wait for Slurm, so several run at once."""
+"""Tests that mostly wait for Slurm, and so run several at once, each on a cluster of its own."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
-import pytest
-from cluster.blows import STORIES
 from cluster.sites import site_in
-from installed import need_slurm
-
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("blows")]
 
 AT_ONCE = 4
 
@@ -35,23 +31,27 @@ class Unbroken:
             return self._adapters[nodes]
 
 
-@pytest.fixture(scope="module")
-def running(request, tmp_path_factory):
-    need_slurm()
-    folder = tmp_path_factory.mktemp("blows")
+def story(function):
+    """Turn `function(site, unbroken)` into a test that waits for its run in the background."""
+
+    def test(running_stories):
+        running_stories[function].result()
+
+    test.story = function
+    return test
+
+
+@contextmanager
+def running(stories, folder):
+    """Start the stories, and yield each one's future."""
     unbroken = Unbroken(folder)
 
-    def tell(name):
-        with site_in(folder / name[:24], unbroken.store) as site:
-            STORIES[name](site, unbroken)
+    def run(function):
+        with site_in(folder / function.__name__.removeprefix("test_")[:24], unbroken.store) as site:
+            function(site, unbroken)
 
-    selected = [item for item in request.session.items if item.module is request.module]
-    names = [item.callspec.params["name"] for item in selected]
     pool = ThreadPoolExecutor(AT_ONCE)
-    yield {name: pool.submit(tell, name) for name in names}
-    pool.shutdown(cancel_futures=True)
-
-
-@pytest.mark.parametrize("name", STORIES)
-def test_story(running, name):
-    running[name].result()
+    try:
+        yield {function: pool.submit(run, function) for function in stories}
+    finally:
+        pool.shutdown(cancel_futures=True)

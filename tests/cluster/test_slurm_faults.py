@@ -1,4 +1,4 @@
-"""What can happen to a job, each as a story on a real Slurm. test_blows.py runs them.
+"""What can happen to a job, each as a story on a real Slurm.
 
 A story is given a site with everything before training in its store, and the unbroken runs.
 """
@@ -10,18 +10,16 @@ import signal
 import time
 
 import psutil
+import pytest
 from cluster.sites import STEPS
+from cluster.stories import story
 
 from snaketune.cluster import local_cluster
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-faults")]
+
 EVERY_STEP_ONCE = [str(step) for step in range(STEPS + 1)]
 OFTEN = {"checkpoint_every_steps": 2}
-STORIES = {}
-
-
-def story(function):
-    STORIES[function.__name__] = function
-    return function
 
 
 def assert_nothing_was_lost(site, unbroken, nodes=1):
@@ -40,7 +38,7 @@ def kill_second_rank(site):
 
 
 @story
-def near_the_time_limit_training_saves_and_requeues(site, unbroken):
+def test_near_the_time_limit_training_saves_and_requeues(site, unbroken):
     site.use_slurm()
     site.configure(nodes=2)
     began = time.monotonic()
@@ -58,7 +56,7 @@ def near_the_time_limit_training_saves_and_requeues(site, unbroken):
 
 
 @story
-def a_killed_slurmd_costs_only_the_steps_since_a_checkpoint(site, unbroken):
+def test_a_killed_slurmd_costs_only_the_steps_since_a_checkpoint(site, unbroken):
     site.use_slurm("SlurmdTimeout=20")
     site.configure(OFTEN, nodes=2)
     site.start()
@@ -72,7 +70,7 @@ def a_killed_slurmd_costs_only_the_steps_since_a_checkpoint(site, unbroken):
 
 
 @story
-def a_job_on_a_lost_node_makes_way_for_its_successor(site, unbroken):
+def test_a_job_on_a_lost_node_makes_way_for_its_successor(site, unbroken):
     site.use_slurm("SlurmdTimeout=20")
     site.configure(sbatch_flags=["--no-requeue"])
     site.start()
@@ -86,7 +84,7 @@ def a_job_on_a_lost_node_makes_way_for_its_successor(site, unbroken):
 
 
 @story
-def generation_that_times_out_goes_on_in_a_new_job(site, unbroken):
+def test_generation_that_times_out_goes_on_in_a_new_job(site, unbroken):
     evaluation = {"batch_size": 1, "max_new_tokens": 4}
     site.configure(evaluation=evaluation, stages={"prepare": {"local": True}})
     site.run("merge")
@@ -106,7 +104,7 @@ def generation_that_times_out_goes_on_in_a_new_job(site, unbroken):
 
 
 @story
-def a_job_that_slurm_forgot_is_submitted_again(site, unbroken):
+def test_a_job_that_slurm_forgot_is_submitted_again(site, unbroken):
     site.use_slurm("MinJobAge=2")
     site.configure(OFTEN)
     site.start()
@@ -120,7 +118,7 @@ def a_job_that_slurm_forgot_is_submitted_again(site, unbroken):
 
 
 @story
-def a_time_limit_too_short_for_any_progress_stops_the_run(site, unbroken):
+def test_a_time_limit_too_short_for_any_progress_stops_the_run(site, unbroken):
     site.use_slurm()
     site.configure(time="1m", setup=["sleep 200"])
     assert "reached its time limit without saving any new work" in site.run(succeeds=False)
@@ -128,7 +126,7 @@ def a_time_limit_too_short_for_any_progress_stops_the_run(site, unbroken):
 
 
 @story
-def scontrol_requeue_loses_no_step(site, unbroken):
+def test_scontrol_requeue_loses_no_step(site, unbroken):
     site.use_slurm()
     site.configure(nodes=2)
     site.start()
@@ -150,27 +148,27 @@ def preempt(site, partition_settings, nodes):
 
 
 @story
-def preemption_in_requeue_mode_loses_no_step(site, unbroken):
+def test_preemption_in_requeue_mode_loses_no_step(site, unbroken):
     assert "Slurm job 1 (train) was requeued" in preempt(site, "PreemptMode=REQUEUE", nodes=1)
     assert_nothing_was_lost(site, unbroken)
 
 
 @story
-def preemption_in_cancel_mode_loses_no_step(site, unbroken):
+def test_preemption_in_cancel_mode_loses_no_step(site, unbroken):
     assert "Slurm job 1 (train) was preempted" in preempt(site, "PreemptMode=CANCEL", nodes=2)
     assert site.jobs()[::2] == ["PREEMPTED", "COMPLETED"]
     assert_nothing_was_lost(site, unbroken, nodes=2)
 
 
 @story
-def a_grace_time_is_used_though_no_signal_comes(site, unbroken):
+def test_a_grace_time_is_used_though_no_signal_comes(site, unbroken):
     preempt(site, "PreemptMode=CANCEL GraceTime=200", nodes=1)
     assert "as the job's end is near" in site.job_log
     assert_nothing_was_lost(site, unbroken)
 
 
 @story
-def preemption_while_the_ranks_load_is_no_failure(site, unbroken):
+def test_preemption_while_the_ranks_load_is_no_failure(site, unbroken):
     site.use_slurm("PartitionName=spot PreemptMode=CANCEL GraceTime=600")
     site.configure(partition="spot", nodes=2)
     site.start()
@@ -182,7 +180,7 @@ def preemption_while_the_ranks_load_is_no_failure(site, unbroken):
 
 
 @story
-def a_rank_killed_before_any_checkpoint_stops_the_run(site, unbroken):
+def test_a_rank_killed_before_any_checkpoint_stops_the_run(site, unbroken):
     site.use_slurm()
     site.configure(nodes=2)
     site.start()
@@ -193,7 +191,7 @@ def a_rank_killed_before_any_checkpoint_stops_the_run(site, unbroken):
 
 
 @story
-def scancel_saves_and_stops_and_the_same_command_goes_on(site, unbroken):
+def test_scancel_saves_and_stops_and_the_same_command_goes_on(site, unbroken):
     site.use_slurm()
     site.configure(nodes=2)
     site.start()
@@ -206,7 +204,7 @@ def scancel_saves_and_stops_and_the_same_command_goes_on(site, unbroken):
 
 
 @story
-def a_killed_rank_requeues_its_job(site, unbroken):
+def test_a_killed_rank_requeues_its_job(site, unbroken):
     site.use_slurm()
     site.configure(OFTEN, nodes=2)
     site.start()
@@ -219,7 +217,7 @@ def a_killed_rank_requeues_its_job(site, unbroken):
 
 
 @story
-def a_killed_snakemake_takes_over_its_job_queued_or_running(site, unbroken):
+def test_a_killed_snakemake_takes_over_its_job_queued_or_running(site, unbroken):
     site.use_slurm()
     blocker = site.occupy("other")
     site.start()
@@ -236,7 +234,7 @@ def a_killed_snakemake_takes_over_its_job_queued_or_running(site, unbroken):
 
 
 @story
-def a_killed_local_snakemake_waits_for_its_job_and_sigterm_saves(site, unbroken):
+def test_a_killed_local_snakemake_waits_for_its_job_and_sigterm_saves(site, unbroken):
     site.start()
     first = site.until_step(2)
     site.kill_snakemake()
@@ -251,7 +249,7 @@ def a_killed_local_snakemake_waits_for_its_job_and_sigterm_saves(site, unbroken)
 
 
 @story
-def a_sharded_stage_survives_a_killed_snakemake_and_then_preemption(site, unbroken):
+def test_a_sharded_stage_survives_a_killed_snakemake_and_then_preemption(site, unbroken):
     cast = site.product("cast")
     expected = json.loads((cast / "manifest.json").read_text())["files"]
     cast.rename(site.path / "earlier-cast")
@@ -271,7 +269,7 @@ def a_sharded_stage_survives_a_killed_snakemake_and_then_preemption(site, unbrok
 
 
 @story
-def restarts_end_at_the_cap_also_where_requeueing_is_forbidden(site, unbroken):
+def test_restarts_end_at_the_cap_also_where_requeueing_is_forbidden(site, unbroken):
     site.use_slurm()
     site.configure(save_margin_seconds=1200, max_restarts=1, sbatch_flags=["--no-requeue"])
     output = site.run(succeeds=False)
@@ -282,7 +280,7 @@ def restarts_end_at_the_cap_also_where_requeueing_is_forbidden(site, unbroken):
 
 
 @story
-def a_job_that_can_never_start_or_fails_is_not_tried_again(site, unbroken):
+def test_a_job_that_can_never_start_or_fails_is_not_tried_again(site, unbroken):
     site.use_slurm("PartitionName=short MaxTime=5")
     site.configure(partition="short")
     assert "Slurm would never start it: PartitionTimeLimit" in site.run(succeeds=False)
@@ -294,7 +292,7 @@ def a_job_that_can_never_start_or_fails_is_not_tried_again(site, unbroken):
 
 
 @story
-def a_restart_of_the_controller_is_borne_and_ctrl_c_cancels(site, unbroken):
+def test_a_restart_of_the_controller_is_borne_and_ctrl_c_cancels(site, unbroken):
     site.use_slurm("MessageTimeout=2")
     site.configure(sbatch_flags=["--begin=now+1hour"])
     site.start()
@@ -310,7 +308,7 @@ def a_restart_of_the_controller_is_borne_and_ctrl_c_cancels(site, unbroken):
 
 
 @story
-def preflight_runs_each_time_and_stops_training_on_a_fault(site, unbroken):
+def test_preflight_runs_each_time_and_stops_training_on_a_fault(site, unbroken):
     site.use_slurm()
     site.configure(nodes=2)
     for _ in range(2):

@@ -4,15 +4,18 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import TextIO, cast
 
 from snaketune.data.row import MAX_ROW_CHARACTERS, TOO_LARGE
 from snaketune.errors import UserError
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_CHARACTERS = 1 << 20
+# A decoder's own error knows no line, so bad bytes become a mark that no valid text can hold.
+_UNDECODABLE = "\udcff"
+codecs.register_error("mark", lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
 _NAME_THE_ENCODING = (
     "Save the file as UTF-8, or name its encoding: `encoding: cp1252` beside its `source`, or "
     "--encoding cp1252."
@@ -20,7 +23,7 @@ _NAME_THE_ENCODING = (
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """The file's bytes, unpacked if it is gzipped, whatever its name."""
     with path.open("rb") as file:
         if file.peek(2)[:2] != b"\x1f\x8b":
@@ -28,48 +31,45 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             return
         try:
             with gzip.GzipFile(fileobj=file) as unpacked:
-                yield cast(IO[bytes], unpacked)
+                yield cast(io.BufferedReader, unpacked)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UserError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
 
 
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     """The text in chunks, with every line end as `\\n`."""
-    with open_bytes(path) as file:
-        chunk, line = file.read(_CHUNK_BYTES), 1
-        codec = _codec(chunk, encoding)
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)(), True)
-        while True:
-            try:
-                text = decoder.decode(chunk, final=not chunk)
-            except UnicodeError as error:
-                if isinstance(error, UnicodeDecodeError):
-                    line += error.object[: error.start].decode(codec, "replace").count("\n")
-                name = codec.removesuffix("-sig").upper()
-                raise UserError(f"{path}, line {line}: not {name}. {_NAME_THE_ENCODING}") from None
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise UserError(
-                    f"{path}, line {line}: a NUL, so this is no JSON, Parquet, CSV or TSV, or it "
-                    f"has another encoding. {_NAME_THE_ENCODING}"
-                )
-            yield text
-            line += text.count("\n")
-            if not chunk:
-                return
-            chunk = file.read(_CHUNK_BYTES)
+    return _read(path, encoding, lambda file: file.read(_CHUNK_CHARACTERS))
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    rest, number = "", 1
-    for chunk in read_text(path, encoding):
-        *lines, rest = (rest + chunk).split("\n")
-        yield from (f"{line}\n" for line in lines)
-        number += len(lines)
-        if len(rest) > MAX_ROW_CHARACTERS:
+    lines = _read(path, encoding, lambda file: file.readline(MAX_ROW_CHARACTERS + 1))
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
             raise UserError(f"{path}, line {number}: {TOO_LARGE}. Split or remove it.")
-    if rest:
-        yield rest
+        yield line
+
+
+def _read(path: Path, encoding: str | None, read: Callable[[TextIO], str]) -> Iterator[str]:
+    with open_bytes(path) as stream:
+        codec, line = _codec(stream.peek(2), encoding), 1
+        faults = {
+            _UNDECODABLE: f"not {codec.removesuffix('-sig').upper()}",
+            "\0": "a NUL, so this is no JSON, Parquet, CSV or TSV, or it has another encoding",
+        }
+        file = io.TextIOWrapper(stream, codec, errors="mark")
+        while True:
+            try:
+                text = read(file)
+            except UnicodeError:  # UTF-16 and UTF-32 without a byte order mark.
+                text = _UNDECODABLE
+            for mark, cause in faults.items():
+                if mark in text:
+                    line += text.count("\n", 0, text.index(mark))
+                    raise UserError(f"{path}, line {line}: {cause}. {_NAME_THE_ENCODING}")
+            if not text:
+                return
+            yield text
+            line += text.count("\n")
 
 
 def first_character(start: bytes, encoding: str | None) -> str:

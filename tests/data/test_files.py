@@ -241,16 +241,16 @@ CELLS = st.text(CHARACTERS, max_size=12).map(lambda cell: f"x{cell}X")
     pairs=st.lists(st.lists(CELLS, min_size=2, max_size=2), min_size=1, max_size=12),
     form=st.sampled_from(["jsonl", "json", ",", ";", "\t"]),
     saved_as=st.sampled_from(["utf-8", "bom", "utf-16", "old mac line ends", "gzip"]),
-    chunk_bytes=st.integers(4, 80),
+    chunk_size=st.integers(4, 80),
 )
 def test_any_text_survives_any_form_and_any_chunk_boundary(
-    tmp_path_factory, pairs, form, saved_as, chunk_bytes
+    tmp_path_factory, pairs, form, saved_as, chunk_size
 ):
     rows = [{"question": question, "answer": answer} for question, answer in pairs]
     content = {"jsonl": lines(rows), "json": json.dumps(rows, indent=1)}.get(form)
     saved = SAVED_AS[saved_as](content or table(form, pairs=pairs))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_CHUNK_BYTES", chunk_bytes)
+        patch.setattr(text, "_CHUNK_CHARACTERS", chunk_size)
         assert texts(source_of(tmp_path_factory.getbasetemp() / "any", saved)) == pairs
 
 

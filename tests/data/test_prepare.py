@@ -191,7 +191,7 @@ def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path
 
 def test_python_s_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr("snaketune.data.encoding._BATCH_CHARACTERS", 5_000)
-    monkeypatch.setattr("snaketune.data.text._CHUNK_BYTES", 5_000)
+    monkeypatch.setattr("snaketune.data.text._CHUNK_CHARACTERS", 5_000)
     chat, settings = made_up(tmp_path), DataConfig(train="any").settings() | {"max_length": 99}
 
     def peak(count):

@@ -17,7 +17,7 @@ LAYERS = [
     "command",
     "config store",
     "job progress devices",
-    "files processes data_files",
+    "files processes retries data_files",
     "errors __init__",
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}

@@ -2,8 +2,6 @@
 
 import http.client
 import json
-import logging
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping
@@ -12,10 +10,9 @@ from urllib.parse import urlsplit
 
 from snaketune.errors import UserError
 from snaketune.evaluate.records import ProblemSet, Reply, Request
+from snaketune.retries import TransientError, retry
 
-log = logging.getLogger(__name__)
-
-SECONDS_BEFORE_RETRIES = (1, 2, 4, 8, 16, 32)
+ATTEMPTS = 7
 _WORTH_RETRYING = (408, 409, 429)
 _MALFORMED = (400, 422)
 _TOKENS, _TEXT, _TEXT_WITHOUT_BOS = "tokens", "text", "text without its BOS"
@@ -122,29 +119,28 @@ class Client:
 
     def _ask(self, body: dict[str, Any]) -> tuple[str, bool, int, int]:
         """The text, whether it was cut off, and the prompt's and the reply's token counts."""
-        for pause in (*SECONDS_BEFORE_RETRIES, None):
-            try:
-                return _read_completion(self._post(body))
-            except urllib.error.HTTPError as error:
-                cause = f"HTTP {error.code}: {self._hide_key(error.read(2000))[:300]}"
-                if error.code < 500 and error.code not in _WORTH_RETRYING:
-                    hint = " Check SNAKETUNE_API_KEY." if error.code in (401, 403) else ""
-                    raise _Refused(f"{self._url} answered {cause}.{hint}", error.code) from None
-            except (OSError, http.client.HTTPException, ValueError) as error:
-                cause = str(error) or type(error).__name__
-            if pause is not None:
-                log.warning("%s failed (%s). Trying again in %s s", self._url, cause, pause)
-                time.sleep(pause)
-        raise UserError(f"{self._url} failed {len(SECONDS_BEFORE_RETRIES) + 1} times: {cause}.")
+        try:
+            return retry(lambda: self._post(body), self._url, ATTEMPTS)
+        except TransientError as error:
+            raise UserError(f"{self._url} failed {ATTEMPTS} times: {error}.") from None
 
-    def _post(self, body: dict[str, Any]) -> Any:
+    def _post(self, body: dict[str, Any]) -> tuple[str, bool, int, int]:
         headers = {"Content-Type": "application/json"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
         data = json.dumps({"model": self._model} | body).encode()
         request = urllib.request.Request(f"{self._url}/completions", data, headers)
-        with self._opener.open(request, timeout=self._timeout) as response:
-            return json.load(response)
+        try:
+            with self._opener.open(request, timeout=self._timeout) as response:
+                return _read_completion(json.load(response))
+        except urllib.error.HTTPError as error:
+            cause = f"HTTP {error.code}: {self._hide_key(error.read(2000))[:300]}"
+            if error.code >= 500 or error.code in _WORTH_RETRYING:
+                raise TransientError(cause) from None
+            hint = " Check SNAKETUNE_API_KEY." if error.code in (401, 403) else ""
+            raise _Refused(f"{self._url} answered {cause}.{hint}", error.code) from None
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise TransientError(str(error) or type(error).__name__) from None
 
     def _hide_key(self, said: bytes) -> str:
         text = said.decode(errors="replace")

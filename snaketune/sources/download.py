@@ -18,6 +18,7 @@ from snaketune.files import (
     write_json,
 )
 from snaketune.progress import Progress
+from snaketune.retries import TransientError
 from snaketune.sources import hub
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class Download:
         path = hub.fetch(self.repo, name, self.state / "incoming", afresh)
         if not (digest := _verified(path, self.files[name])):
             path.unlink()
-            raise hub.BadDownload("its bytes do not match the Hub's hash")
+            raise TransientError("its bytes do not match the Hub's hash")
         (self.output / name).parent.mkdir(parents=True, exist_ok=True)
         path.replace(self.output / name)
         return digest

@@ -1,15 +1,13 @@
 """Calls to the Hugging Face Hub: retried when it falters, explained when it refuses."""
 
 import errno
-import logging
 import re
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -17,19 +15,14 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
 from snaketune.errors import UserError
+from snaketune.retries import Result, TransientError, retry
 from snaketune.weights.side_files import tokenizer_files
 
-log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 Listing = dict[str, dict[str, Any]]
 """Each file's `size` and `hash`: SHA-256 for a large file, git's SHA-1 for a small one."""
 
-RETRY_AFTER_SECONDS = (1, 2, 4, 8, 16)
+ATTEMPTS = 6
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-
-
-class BadDownload(Exception):
-    """Bytes that do not match the Hub's hash. Worth another try."""
 
 
 @dataclass(frozen=True)
@@ -116,29 +109,30 @@ def fetch(repo: Repo, name: str, folder: Path, afresh: bool = False) -> Path:
 
 
 def with_retries(repo: Repo, what: str, call: Callable[[], Result]) -> Result:
-    waits = iter(RETRY_AFTER_SECONDS)
-    while True:
+    def attempt() -> Result:
         try:
             return call()
         except errors.HFValidationError:
             raise UserError(f"'{repo.id}' is neither a path that exists nor a Hub id.") from None
-        except (BadDownload, OSError, errors.HTTPError, RuntimeError, ValueError) as error:
+        except (OSError, errors.HTTPError, RuntimeError, ValueError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES):
                 raise
             if refusal := _refusal(repo, what, error):
                 raise UserError(refusal) from None
-            if (wait := next(waits, None)) is None:
-                raise UserError(
-                    f"Could not get {what} of {repo}: {_without_secrets(error)}\n"
-                    "Finished files are kept: run the same command again. Without internet, "
-                    "name a local folder, or set HF_HUB_OFFLINE=1 to use the Hub cache."
-                ) from None
-            log.warning("%s: %s. Trying again in %d s", what, _without_secrets(error), wait)
-            time.sleep(wait)
+            raise TransientError(_without_secrets(error)) from None
+
+    try:
+        return retry(attempt, f"Getting {what}", ATTEMPTS)
+    except TransientError as error:
+        raise UserError(
+            f"Could not get {what} of {repo}: {error}\n"
+            "Finished files are kept: run the same command again. Without internet, "
+            "name a local folder, or set HF_HUB_OFFLINE=1 to use the Hub cache."
+        ) from None
 
 
 def _refusal(repo: Repo, what: str, error: BaseException) -> str | None:
-    """The message for an error that another try would not mend."""
+    """The message for an error that another try would not fix."""
     if is_offline():
         return f"{what} of {repo} is not in the Hub cache, and HF_HUB_OFFLINE is set."
     # For a file, the library wraps the Hub's answer in an error of its own.

@@ -81,7 +81,8 @@ class Faulty(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def faulty(problems, tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "SECONDS_BEFORE_RETRIES", (0, 0))
+    monkeypatch.setattr(client, "ATTEMPTS", 3)
+    monkeypatch.setattr("snaketune.retries.FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("SNAKETUNE_API_KEY", "secret")
     with ThreadingHTTPServer(("127.0.0.1", 0), Faulty) as server:
         server.faults, server.seen = [], []

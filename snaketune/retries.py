@@ -1,0 +1,31 @@
+"""Trying a call over the network again, after a wait that doubles each time."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+FIRST_WAIT_SECONDS = 1
+
+
+class TransientError(Exception):
+    """A failure that another try may not meet. Its text is logged, so it must hold no secret."""
+
+
+def retry(call: Callable[[], Result], what: str, attempts: int) -> Result:
+    """Raises the last TransientError if every attempt fails, and any other error at once."""
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        cause = state.outcome and state.outcome.exception()
+        log.warning("%s failed (%s). Trying again in %d s", what, cause, state.upcoming_sleep)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS),
+        before_sleep=warn,
+        reraise=True,
+    )(call)

@@ -54,7 +54,7 @@ def test_command_line_values_arrive_as_text_and_still_work():
             r"line 6: unknown key 'train.epoch'. Did you mean 'epochs'",
         ),
         (LEAST + "lr: 1\n", r"line 5: unknown key 'lr'. Did you mean 'train.lr'"),
-        (LEAST + "train: {learning_rate: 1}\n", "Did you mean 'lr'"),
+        (LEAST + "train: {learning_rate: 1}\n", "Did you mean 'train.lr'"),
         (
             LEAST + "cluster: {stages: {cast: {seed: 1}}}\n",
             "unknown key 'cluster.stages.cast.seed'",
@@ -75,7 +75,7 @@ def test_command_line_values_arrive_as_text_and_still_work():
         ("- a\n", "must hold keys"),
     ],
 )
-def test_a_mistake_is_named_with_its_line_and_mend(load, text, message):
+def test_a_mistake_is_named_with_its_line_and_fix(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text)
 

@@ -8,7 +8,9 @@ from snaketune import ROOT
 
 # A part of the library may import the parts on the lines below its own.
 LAYERS = [
-    "pipeline cli __main__",
+    "__main__",
+    "cli",
+    "pipeline",
     "report",
     "train evaluate",
     "preflight",
@@ -57,12 +59,13 @@ def test_the_library_imports_neither_snakemake_nor_what_is_built_on_it():
 
 def test_planning_and_the_commands_for_the_login_node_load_no_torch(tmp_path, no_slurm):
     program = f"""
-import runpy, sys
+import contextlib, sys
 import snaketune.pipeline.invocation
-for name in ("gc", "init", "verify", "results"):
-    runpy.run_path({str(ROOT)!r} + f"/scripts/{{name}}.py")
-sys.argv = ["status", "--configfile", {str(ROOT / "config/tiny-deepseek.yaml")!r}]
-runpy.run_path({str(ROOT / "scripts/status.py")!r}, run_name="__main__")
+from snaketune import cli
+for name in cli.COMMANDS:
+    with contextlib.suppress(SystemExit):
+        cli.main([name, "--help"])
+cli.main(["status", "--configfile", {str(ROOT / "config/tiny-deepseek.yaml")!r}])
 print(sorted({{"torch", "transformers", "snakemake"}} & set(sys.modules)))
 """
     done = subprocess.run(

@@ -10,9 +10,11 @@ from commands import snaketune
 from snakemake.cli import parse_config
 
 from snaketune import ROOT
+from snaketune.cli import COMMANDS
+from snaketune.cli.flags import add_config_flags, runs_from_flags
 from snaketune.config.json_schema import json_schema
 from snaketune.config.new_folder import create, presets
-from snaketune.config.work_folder import add_config_flags, parse_pairs, runs_from_flags
+from snaketune.config.work_folder import parse_pairs
 from snaketune.errors import UserError
 
 LEAST = "name: 7\nmodel: a/b\ndata: {train: t.jsonl}\n"
@@ -55,6 +57,55 @@ def test_the_folders_config_lies_under_config_pairs_and_never_under_another_file
     assert config("--configfile", "other.yaml").train.max_steps is None
 
 
+def test_set_lies_over_the_rest_and_reads_a_value_as_its_key_does(folder):
+    (folder / "snaketune.yaml").write_text(LEAST + "eval: {sets: gsm8k}\ntrain: {max_steps: 3}")
+    pairs = ["train.lr=2e-4", "name=007", "model.revision=v1", "train.max_steps=null"]
+    pairs += ["lora.targets=[q_proj, v_proj]", "lora={rank: 4}", "data.system=Rule: be brief"]
+    found = config("--config", "train={lr: 1}", *(f"--set={pair}" for pair in pairs))
+    assert (found.name, found.train.lr, found.train.max_steps) == ("007", 2e-4, None)
+    assert (found.model.source, found.model.revision) == ("a/b", "v1")
+    assert (found.lora.rank, list(found.lora.targets)) == (4, ["q_proj", "v_proj"])
+    assert found.data.system == "Rule: be brief"
+
+
+def test_set_varies_the_demo_and_can_start_a_sweep(folder):
+    assert config("--set", "train.lr=2e-4").name == "demo"
+    swept = runs("--set", "sweep.values.train.lr=[1e-4, 3e-4]")
+    assert [run.train.lr for run in swept.configs.values()] == [1e-4, 3e-4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "snaketune.yaml, line 5: 'train.lr' is 'slow'"),
+        (["--set", "train.lr=fast"], "--set: 'train.lr' is 'fast'"),
+        (["--config", "train={lr: fast}"], "--config: 'train.lr' is 'fast'"),
+        (["--config", "lora={rnk: 1}"], "--config: unknown key 'lora.rnk'"),
+        (["--set", "trian.lr=1"], "--set: unknown key 'trian'. Did you mean 'train'?"),
+        (
+            ["--set", "train.batch_size=4"],
+            "--set: unknown key 'train.batch_size'. Did you mean 'train.samples_per_step'?",
+        ),
+        (
+            ["--set", "learning_rate=1"],
+            "--set: unknown key 'learning_rate'. Did you mean 'train.lr'?",
+        ),
+        (["--set", "sweep.values.seed=[1, x]", "--set", "train.lr=1"], "--set: 'seed' is 'x'"),
+        (["--set", "train.lr"], "--set: write KEY=VALUE"),
+        (["--set", "lora.targets=[a"], "--set lora.targets: expected ',' or ']'"),
+        (
+            ["--set", "cluster.environment.HF_TOKEN=abc"],
+            "--set: 'cluster.environment.HF_TOKEN' seems",
+        ),
+    ],
+)
+def test_an_error_names_where_the_value_came_from(folder, flags, message):
+    (folder / "snaketune.yaml").write_text(LEAST + "eval: {sets: gsm8k}\ntrain: {lr: slow}")
+    with pytest.raises(UserError) as refusal:
+        runs(*flags)
+    assert any(line.startswith(message) for line in str(refusal.value).splitlines())
+
+
 def test_a_missing_or_broken_config_file_is_named(folder):
     with pytest.raises(UserError, match=r"nope\.yaml does not exist"):
         config("--configfile", "nope.yaml")
@@ -84,9 +135,9 @@ def test_init_again_keeps_every_edit_and_never_replaces_a_config_or_a_workflow(f
     assert not (folder / "new").exists()
 
 
-def test_the_command_lists_every_script_and_offers_the_nearest():
+def test_the_command_lists_its_subcommands_and_offers_the_nearest():
     listed = snaketune("--help", cwd=ROOT).stdout
-    assert all(f"  {script.stem} " in listed for script in ROOT.glob("scripts/*.py"))
+    assert all(f"  {name}" in listed for name in COMMANDS)
     typo = snaketune("stauts", cwd=ROOT)
     assert (typo.returncode, "Did you mean 'status'?" in typo.stderr) == (2, True)
 

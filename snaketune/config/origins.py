@@ -1,4 +1,4 @@
-"""Where each key stands in a YAML file, and the text that was typed for it."""
+"""Where each key was set, and the text that was typed for it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Origin:
-    file: Path
-    line: int
-    text: str | None
+    place: str
+    """A file and its line, or a flag."""
+    text: str | None = None
     """As typed, for a scalar."""
-    value: Any
+    value: Any = None
     """As YAML reads it, for a scalar."""
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return self.place
 
 
 def read_yaml(file: Path) -> tuple[dict[str, Any], dict[KeyPath, Origin]]:
@@ -31,6 +31,8 @@ def read_yaml(file: Path) -> tuple[dict[str, Any], dict[KeyPath, Origin]]:
         raw = file.read_bytes()
         values = yaml.safe_load(raw) or {}
         root = yaml.compose(raw, yaml.SafeLoader)
+    except (FileNotFoundError, IsADirectoryError):
+        raise UserError(f"The config file {file} does not exist.") from None
     except yaml.YAMLError as error:
         detail = str(error).replace('"<byte string>"', str(file))
         raise UserError(f"{file} is not valid YAML: {detail}") from None
@@ -57,7 +59,7 @@ def _walk(file: Path, node: yaml.Node | None, path: KeyPath) -> Iterator[tuple[K
         text = value = None
         if isinstance(child, yaml.ScalarNode):
             text, value = child.value, yaml.SafeLoader("").construct_object(child)
-        yield (*path, name), Origin(file, line, text, value)
+        yield (*path, name), Origin(f"{file}, line {line}", text, value)
         yield from _walk(file, child, (*path, name))
 
 
@@ -82,6 +84,15 @@ def _typed_key(key: Any, origins: dict[KeyPath, Origin], path: KeyPath) -> str:
     names = (str(found[-1]) for found in origins if found[:-1] == path)
     plain = (name for name in names if name.replace(".", "").isalnum())
     return next((name for name in plain if str(yaml.safe_load(name)) == str(key)), str(key))
+
+
+def flattened(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+    """A value, and each one inside it, by its path."""
+    found = {path: value}
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            found |= flattened(item, (*path, key))
+    return found
 
 
 def dotted(path: KeyPath) -> str:

@@ -49,9 +49,10 @@ def load_runs(
     files: Sequence[Path] = (),
     demo: Path | None = None,
     site: Path | None = None,
+    assignments: Sequence[str] = (),
 ) -> Runs:
     """As `load_config`, for a config that may hold a sweep."""
-    values, origins = read_layers(given, files, demo, site)
+    values, origins = read_layers(given, files, demo, site, assignments)
     sweep = checked(_Swept, {"sweep": values.pop("sweep", None)}, origins, files).sweep
     if not sweep or not (sweep.values or sweep.variants):
         config = checked(Config, values, origins, files)

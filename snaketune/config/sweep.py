@@ -33,14 +33,14 @@ class SweepConfig(Section):
     @field_validator("values")
     @classmethod
     def _lists_values(cls, values: dict[str, Any]) -> dict[str, Any]:
-        for change in _changes(values, ()):
+        for change in changes_in(values, ()):
             if not (isinstance(change.value, list) and change.value):
                 raise ValueError(f"{dotted(change.key)} must list its values, as in [1, 2]")
         return values
 
     def runs(self) -> Iterator[tuple[str, list["Change"]]]:
         """Each run's label, with what it changes."""
-        listed = list(_changes(self.values, ("sweep", "values")))
+        listed = list(changes_in(self.values, ("sweep", "values")))
         axes = [_axis(each, [other.key for other in listed]) for each in listed]
         if self.variants:
             axes.insert(0, [self._variant(name) for name in self.variants])
@@ -49,7 +49,7 @@ class SweepConfig(Section):
             yield "_".join(label for label, _ in chosen), changes
 
     def _variant(self, name: str) -> tuple[str, list["Change"]]:
-        return name, list(_changes(self.variants[name] or {}, ("sweep", "variants", name)))
+        return name, list(changes_in(self.variants[name] or {}, ("sweep", "variants", name)))
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,14 @@ def _with_value(section: Any, key: tuple[str, ...], value: Any) -> Any:
     return fields | {key[0]: _with_value(fields.get(key[0]), key[1:], value)}
 
 
-def _changes(
+def changes_in(
     section: Mapping[str, Any], typed_at: KeyPath, key: tuple[str, ...] = ()
 ) -> Iterator[Change]:
     """Keys may be nested, or joined by dots."""
     for name, value in section.items():
         below = (*key, *name.split("."))
         if isinstance(value, Mapping):
-            yield from _changes(value, (*typed_at, name), below)
+            yield from changes_in(value, (*typed_at, name), below)
         else:
             yield Change(below, value, (*typed_at, name))
 

@@ -1,8 +1,8 @@
 """The config of the work folder that we run in, for Snakemake and for our own commands."""
 
-import argparse
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +16,20 @@ from snaketune.errors import UserError
 DEFAULT_FILE = Path("snaketune.yaml")
 
 
-def work_folder_runs(given: Mapping[str, Any], files: Sequence[Path]) -> Runs:
+def work_folder_runs(
+    given: Mapping[str, Any], files: Sequence[Path], assignments: Sequence[str] = ()
+) -> Runs:
     """`given` was merged from `files` and `--config`. Without files, snaketune.yaml is read."""
     if not files and DEFAULT_FILE.exists():
-        given, files = _updated(_read(DEFAULT_FILE), given), [DEFAULT_FILE]
+        given, files = _updated(read_yaml(DEFAULT_FILE)[0], given), [DEFAULT_FILE]
     sites = (folder / "slurm/site.yaml" for folder in (Path(), ROOT))
     site = next(filter(Path.exists, sites), None)
-    return load_runs(given, files, ROOT / "config/demo.yaml", site)
+    return load_runs(given, files, ROOT / "config/demo.yaml", site, assignments)
 
 
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        *("--configfile", "--configfiles"),
-        nargs="+",
-        type=Path,
-        default=[],
-        metavar="FILE",
-        help=f"as for snakemake; default: {DEFAULT_FILE}",
-    )
-    parser.add_argument(
-        "--config", "-C", nargs="*", default=[], metavar="KEY=VALUE", help="as for snakemake"
-    )
-
-
-def runs_from_flags(args: argparse.Namespace) -> Runs:
-    """What snakemake would run with the flags of `add_config_flags`."""
-    from_files: dict[str, Any] = {}
-    for file in args.configfile:
-        from_files = _updated(from_files, _read(file))
-    return work_folder_runs(_updated(from_files, parse_pairs(args.config)), args.configfile)
+def snakemake_config(files: Sequence[Path], pairs: Sequence[str]) -> dict[str, Any]:
+    """What Snakemake makes of `--configfile` and `--config`."""
+    return reduce(_updated, [*(read_yaml(file)[0] for file in files), parse_pairs(pairs)], {})
 
 
 def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:
@@ -67,12 +52,6 @@ def _guess(text: str) -> Any:
     with suppress(yaml.YAMLError):
         return yaml.load(text, yaml.BaseLoader)
     return text
-
-
-def _read(file: Path) -> dict[str, Any]:
-    if not file.is_file():
-        raise UserError(f"The config file {file} does not exist.")
-    return read_yaml(file)[0]
 
 
 def _updated(below: Any, above: Any) -> Any:

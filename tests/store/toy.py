@@ -1,13 +1,10 @@
 """A toy pipeline on the real store and scheduler: source -> cast -> train -> merge."""
 
 import os
-import runpy
-import sys
 from contextlib import chdir, redirect_stdout
 from io import StringIO
-from unittest.mock import patch
 
-from snaketune import ROOT
+from snaketune import cli
 from snaketune.pipeline.graph import Graph
 from snaketune.pipeline.results import link_all
 from snaketune.pipeline.schedule import Request, schedule
@@ -103,15 +100,10 @@ class Toy:
 
     def command(self, name, *flags):
         """The exit status and output of `snaketune NAME` in the work folder."""
-        main, status = runpy.run_path(str(ROOT / f"scripts/{name}.py"))["main"], 0
-        words = [name, "--store", str(self.store), *map(str, flags)]
-        with (
-            chdir(self.folder),
-            patch.object(sys, "argv", words),
-            redirect_stdout(StringIO()) as out,
-        ):
+        status = 0
+        with chdir(self.folder), redirect_stdout(StringIO()) as out:
             try:
-                main()
+                cli.dispatch([name, "--store", str(self.store), *map(str, flags)])
             except SystemExit as stop:
                 status = stop.code
         return status, out.getvalue()

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from commands import printed, script
+from commands import printed, snaketune
 from workflow.work_folder import TINY, WorkFolder
 
 from benchmarks.model_sizes import R1
@@ -13,7 +13,7 @@ from snaketune.builtin.tiny_deepseek import CONFIG
 
 
 def plan(folder, config, *flags):
-    return printed(script("plan", "--configfile", config, *flags, cwd=folder))
+    return printed(snaketune("plan", "--configfile", config, *flags, cwd=folder))
 
 
 @pytest.fixture

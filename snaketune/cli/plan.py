@@ -1,15 +1,12 @@
-"""snaketune plan [--configfile FILE] [--config KEY=VALUE] [--gpu-gib N]
-
-Show what will run, and estimate its disk space and GPU memory. It builds nothing.
-"""
+"""Show what will run, and estimate its disk space and GPU memory. It builds nothing."""
 
 import argparse
 import shutil
 from collections.abc import Iterator
 
-from snaketune import ROOT, command
+from snaketune import ROOT
+from snaketune.cli.flags import add_config_flags, runs_from_flags
 from snaketune.config.runs import Runs
-from snaketune.config.work_folder import add_config_flags, runs_from_flags
 from snaketune.errors import UserError
 from snaketune.pipeline.build import Pipeline
 from snaketune.pipeline.disk import bytes_to_write
@@ -19,11 +16,12 @@ from snaketune.pipeline.sweep import build_runs
 from snaketune.progress import in_units
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
     parser.add_argument("--gpu-gib", type=float, help="one GPU's memory; default: H100 and H200")
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     if args.gpu_gib is not None and not 0 < args.gpu_gib < 1e6:
         raise UserError("--gpu-gib is one GPU's memory in GiB, such as 80.")
     runs = runs_from_flags(args)
@@ -64,7 +62,3 @@ def memory(runs: Runs, pipeline: Pipeline, gpu_gib: float | None) -> Iterator[st
             named = {name: gib for name, gib in CARDS.items() if name in kind}
             cards = {"GPU": gpu_gib} if gpu_gib else named or CARDS
             yield from describe_memory(step, run.model, cards, config.train.max_length)
-
-
-if __name__ == "__main__":
-    command.run(main)

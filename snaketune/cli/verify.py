@@ -1,6 +1,4 @@
-"""snaketune verify
-
-Hash every finished file in the store again. What is damaged is set aside, so that the next run
+"""Hash every finished file in the store again. What is damaged is set aside, so that the next run
 rebuilds just that. The exit status is 1 if there was damage.
 """
 
@@ -8,8 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from snaketune import command
-from snaketune.config.store_flags import add_store_flags, store_from_flags
+from snaketune.cli.flags import add_store_flags, store_from_flags
 from snaketune.processes import available_cores
 from snaketune.progress import in_units
 from snaketune.store import integrity
@@ -19,16 +16,16 @@ from snaketune.store.product import Product, products_in
 IN_USE = "A job is using it, so it stays. Stop that job, and verify again."
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--cores", type=int, default=min(8, available_cores()), help="up to 8")
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_store_flags(parser)
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     store = store_from_flags(args)
     for product in products_in(store):
         if product.manifest_path.exists() and not product.sealed_as():
             print(f"{product.manifest_path} is unreadable, so that product counts as unfinished.")
-    damages, products, size = integrity.find_damage(store, max(1, args.cores))
+    damages, products, size = integrity.find_damage(store, min(8, available_cores()))
     checked = f"{products} products, {in_units(size)}"
     if not damages:
         print(f"Checked {checked}: all are whole.")
@@ -60,7 +57,3 @@ def repair(damage: Damage, can_repair: bool) -> None:
     print(f"  What it held is now in {aside}" if aside else f"  {IN_USE}")
     if undated:
         print("  Nothing shows when. If a later stage may have read it so, redo that one with -R.")
-
-
-if __name__ == "__main__":
-    command.run(main)

@@ -1,6 +1,4 @@
-"""snaketune gc [--also WHAT...] [--delete]
-
-Show what the store holds that no result uses, and with --delete free it. Every work folder that
+"""Show what the store holds that no result uses, and with --delete free it. Every work folder that
 has run with the store counts. To give a run up, delete its folder under results/.
 """
 
@@ -8,8 +6,7 @@ import argparse
 from datetime import timedelta
 from pathlib import Path
 
-from snaketune import command
-from snaketune.config.store_flags import add_store_flags, store_from_flags
+from snaketune.cli.flags import add_store_flags, store_from_flags
 from snaketune.pipeline.queue import used_by_jobs
 from snaketune.progress import in_units
 from snaketune.store import garbage
@@ -17,8 +14,7 @@ from snaketune.store.claims import claims_lock
 from snaketune.store.garbage import ON_REQUEST, Item
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="without it, nothing changes")
     parser.add_argument(
         "--also",
@@ -38,7 +34,9 @@ def main() -> None:
         help="a work folder that is gone for good",
     )
     add_store_flags(parser)
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     store, groups = store_from_flags(args), ["unused", *args.also]
     gone = [folder.resolve() for folder in args.forget]
 
@@ -97,7 +95,3 @@ def describe(item: Item) -> str:
 
 def size(items: list[Item]) -> str:
     return in_units(sum(garbage.freed_bytes(item.path for item in items)))
-
-
-if __name__ == "__main__":
-    command.run(main)

@@ -1,22 +1,21 @@
-"""snaketune status [--configfile FILE] [--config KEY=VALUE]
-
-Show each step as cached, running, queued, partial, failed or missing, and why it will run.
-"""
+"""Show each step as cached, running, queued, partial, failed or missing, and why it will run."""
 
 import argparse
 import sys
 
-from snaketune import ROOT, command
-from snaketune.config.work_folder import add_config_flags, runs_from_flags
+from snaketune import ROOT
+from snaketune.cli.flags import add_config_flags, runs_from_flags
 from snaketune.pipeline.queue import jobs_of
 from snaketune.pipeline.status import statuses
 from snaketune.pipeline.sweep import build_runs
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
-    runs = runs_from_flags(parser.parse_args())
+
+
+def main(args: argparse.Namespace) -> None:
+    runs = runs_from_flags(args)
     pipeline = build_runs(runs, ROOT / "envs")
     jobs = jobs_of(pipeline.plan.store)
     rows = list(statuses(pipeline, jobs))
@@ -31,7 +30,3 @@ def main() -> None:
     for product in sorted(jobs.keys() - pipeline.plan.steps.keys()):
         for job in jobs[product]:
             print(f"Job {job.job} ({job.state.lower()}) builds {product}, for another config.")
-
-
-if __name__ == "__main__":
-    command.run(main)

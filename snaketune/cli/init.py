@@ -1,23 +1,22 @@
-"""snaketune init DIR [--preset NAME]
+"""Make a work folder with a config, the Slurm profile and a Snakefile.
 
-Make a work folder with a config, the Slurm profile and a Snakefile. In a folder that has them, it
-adds what is missing, renews the editor's schema, and changes nothing else.
+In a folder that has them, it only adds what is missing and renews the editor's schema.
 """
 
 import argparse
 import shlex
 from pathlib import Path
 
-from snaketune import command
 from snaketune.config.new_folder import create, presets
 from snaketune.config.work_folder import DEFAULT_FILE
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--preset", metavar="NAME", help=f"{', '.join(presets())}; default: demo")
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     for path in create(args.folder, args.preset):
         print(f"wrote {path}")
     print(
@@ -26,7 +25,3 @@ def main() -> None:
         "  snakemake --cores all all         # on this machine\n"
         "  snakemake --profile slurm all     # on Slurm"
     )
-
-
-if __name__ == "__main__":
-    command.run(main)

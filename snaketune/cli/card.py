@@ -1,0 +1,18 @@
+"""Print a finished run's model card. The workflow writes both cards as README.md."""
+
+import argparse
+from pathlib import Path
+
+from snaketune.config.origins import read_yaml
+from snaketune.report.cards import model_card
+from snaketune.report.findings import read_metrics
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, help="such as results/NAME")
+    parser.add_argument("kind", choices=["adapter", "merged"])
+
+
+def main(args: argparse.Namespace) -> None:
+    metrics = read_metrics(args.results / "metrics.json")
+    print(model_card(args.kind, read_yaml(args.results / "config.yaml")[0], metrics), end="")

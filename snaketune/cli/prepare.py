@@ -1,0 +1,77 @@
+"""Show a data set as the model will see it, in one JSON line for each sample.
+
+`text` is all of a sample, and `trained` is what carries loss. With --problems, the input is an
+evaluation set, and the lines hold each `prompt` and its gold `answer`.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from snaketune.config.data import text_encoding
+from snaketune.data.chat import ChatFormat
+from snaketune.data.encoding import Encoder
+from snaketune.data.shapes import COLUMN_ROLES
+from snaketune.data.source import Source
+from snaketune.data.tokenizer import Tokenizer
+from snaketune.errors import UserError
+from snaketune.evaluate.problems import build_problems
+from snaketune.sources.dataset_files import folder_files
+from snaketune.sources.hub import cache_tokenizer
+from snaketune.store.step import Local
+from snaketune.store.views import make_view, with_own_paths
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a folder, or a Hub id")
+    parser.add_argument("--input", type=Path, required=True, help="a file, or a folder of files")
+    parser.add_argument("--show", action="store_true", help="print the samples; the default")
+    parser.add_argument("--problems", action="store_true", help="the input is an evaluation set")
+    parser.add_argument("--column", type=column, action="append", default=[], metavar="ROLE=NAME")
+    parser.add_argument("--encoding", type=text_encoding, help="if not UTF-8, such as cp1252")
+    parser.add_argument("--trust-remote-code", action="store_true", help="for its tokenizer")
+
+
+def main(args: argparse.Namespace) -> None:
+    if not args.input.is_dir():
+        show(args.input, args)
+        return
+    split = "test" if args.problems else "train"
+    chosen = Local(str(args.input.absolute()), "", folder_files(args.input, None, None, split))
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            show(make_view(chosen, Path(scratch)), args)
+        except UserError as error:
+            raise UserError(with_own_paths(str(error), [chosen], Path(scratch))) from None
+
+
+def show(path: Path, args: argparse.Namespace) -> None:
+    tokenizer = Tokenizer(tokenizer_folder(args.model), args.trust_remote_code)
+    chat = ChatFormat(tokenizer, {})
+    settings = {"name": "train", "columns": dict(args.column), "encoding": args.encoding}
+    if args.problems:
+        problem_set = build_problems(chat, path, {"source": settings, "instruction": None})
+        for problem in problem_set.problems:
+            print(json.dumps({"prompt": problem.prompt, "answer": problem.gold}))
+        return
+    source = Source(path, settings)
+    for sample in Encoder(chat, None, "drop").encode(source):
+        text, trained = sample.tokens.tolist(), sample.tokens[sample.trained].tolist()
+        print(json.dumps({"text": tokenizer.decode(text), "trained": tokenizer.decode(trained)}))
+    source.log_findings()
+
+
+def column(typed: str) -> tuple[str, str]:
+    role, _, name = typed.partition("=")
+    if role not in COLUMN_ROLES or not name:
+        raise argparse.ArgumentTypeError(f"write ROLE=NAME, with one of {', '.join(COLUMN_ROLES)}")
+    return role, name
+
+
+def tokenizer_folder(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    if Path(model).exists() or model.startswith(("/", ".", "~")):
+        raise UserError(f"--model: {model} is no folder. Name the model's folder or its Hub id.")
+    return cache_tokenizer(model)

@@ -1,7 +1,6 @@
 """From what the user typed to a checked config, or to one message that says what to fix."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -72,9 +71,9 @@ def read_layers(
     read = [read_yaml(file) for file in [*layers, *files]]
     origins = {path: origin for _, found in read for path, origin in found.items()}
     contents = [content for content, _ in read]
-    values = as_typed(reduce(_merged, [*contents[: len(layers)], given], {}), origins)
+    values = as_typed(_merged(*contents[: len(layers)], given), origins)
     # Snakemake does not say which values came from --config: they are those that no file has.
-    in_files = flattened(as_typed(reduce(_merged, contents, {}), origins))
+    in_files = flattened(as_typed(_merged(*contents), origins))
     for path, value in flattened(values).items():
         is_changed = not isinstance(value, dict) and value != in_files.get(path)
         if path and (is_changed or path not in origins):
@@ -127,9 +126,9 @@ def _names_its_own_run(given: Mapping[str, Any]) -> bool:
     return any(not isinstance(values, Mapping) or key in values for values, key in sections)
 
 
-def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(below)
-    for key, value in above.items():
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in (item for layer in layers for item in layer.items()):
         under = merged.get(key)
         if isinstance(under, Mapping) and isinstance(value, Mapping | None):
             value = _merged(under, value or {})

@@ -40,7 +40,7 @@ lint:
 
 cluster: env
 	@envs/install-slurm.sh
-	@$(BIN)/python scripts/local_cluster.py start .cluster
+	@$(BIN)/python tests/local_cluster.py start .cluster
 
 cluster-stop:
-	@$(BIN)/python scripts/local_cluster.py stop .cluster
+	@$(BIN)/python tests/local_cluster.py stop .cluster

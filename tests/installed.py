@@ -3,9 +3,8 @@
 import os
 import shutil
 
+import local_cluster
 import pytest
-
-from snaketune.cluster import local_cluster
 
 
 def lacking(what, installer):

@@ -9,12 +9,12 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import local_cluster
 import psutil
 import yaml
 from workflow.work_folder import TINY
 
 from snaketune import ROOT
-from snaketune.cluster import local_cluster
 
 STEPS = 40
 PATIENCE_SECONDS = 420

@@ -9,12 +9,11 @@ import re
 import signal
 import time
 
+import local_cluster
 import psutil
 import pytest
 from cluster.sites import STEPS
 from cluster.stories import story
-
-from snaketune.cluster import local_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm-faults")]
 

@@ -3,12 +3,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import local_cluster
 import pytest
 from commands import script_words
 from images.tools import add_base_image, output_of, pyxis_plugin
 from installed import need_image_tools, need_slurm
-
-from snaketune.cluster import local_cluster
 
 DOCKERFILE = """\
 FROM localhost/busybox

@@ -4,12 +4,12 @@ import re
 import shutil
 import subprocess
 
+import local_cluster
 import pytest
 from installed import need_slurm
 from workflow.work_folder import WorkFolder
 
 from snaketune import ROOT
-from snaketune.cluster import local_cluster
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -1,7 +1,9 @@
 """A real Slurm cluster of two nodes on this machine's loopback, run by an ordinary user."""
 
+import argparse
 import getpass
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -14,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from snaketune import command
 from snaketune.errors import UserError
 from snaketune.files import read_json, replace_link, write_json
 from snaketune.processes import free_ports
@@ -190,3 +193,21 @@ def _slurm(conf: Path, *command: str) -> list[str]:
 
 def _find(program: str) -> str | None:
     return shutil.which(program, path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+
+
+def main() -> None:
+    """For `make cluster` and `make cluster-stop`."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["start", "stop"])
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    if args.action == "stop":
+        stop(args.folder)
+        return
+    conf = start(args.folder)
+    print("# Two nodes are up. Point Slurm's commands at them:")
+    print(f"export SLURM_CONF={shlex.quote(str(conf))}")
+
+
+if __name__ == "__main__":
+    command.run(main)

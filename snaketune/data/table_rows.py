@@ -1,6 +1,7 @@
 """Rows of CSV and TSV, with the delimiter and the header found by the column names."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
@@ -12,6 +13,7 @@ from snaketune.errors import UserError
 
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 30
+_TOTAL = re.compile(r"(grand |sub)?total:?(\n[-−(]?\d[\d., \xa0\u202f]*\)?)+", re.IGNORECASE)
 
 
 def read_table_rows(
@@ -51,6 +53,8 @@ def read_table_rows(
                     f"it has {len(cells)} cells, but the header names {width} columns. "
                     f"Put double quotes around a cell that holds {delimiter!r}"
                 )
+            elif _TOTAL.fullmatch("\n".join(filter(None, map(str.strip, cells)))) and width > 1:
+                flaw = "it looks like a spreadsheet's total, and not like a sample. Remove it"
             # Around one line, spaces are a slip. Around several, they may be indentation.
             trimmed = (cell if "\n" in cell else cell.strip(" ") for cell in cells)
             fields = dict(zip(header, chain(trimmed, [None] * width), strict=False))

@@ -165,6 +165,11 @@ BROKEN = {
     "comma.csv": ('question,answer\n"A\nB",1\nQ,1,234\n', "line 4: it has 3 cells"),
     "quote.csv": ('question,answer\nQ,1\n"Q,2\nQ,3\n', "line 3: a quoted cell is not closed"),
     "short.csv": ("question,answer\nQ,1\nTotal\n", "line 3: 'answer' is empty"),
+    "total.csv": ("question,answer\nQ,1\nTotal,2501.0\n", "line 3: .*spreadsheet's total"),
+    "sums.csv": (
+        'id;question;answer\n1;Q;1\n;TOTAL:;"-1 250,5"\n',
+        "line 3: .*spreadsheet's total",
+    ),
     "same name.csv": ("question,answer,answer\nQ,1,2\n", "line 1: two columns"),
     "no header.csv": ("What is 1+1?,2\nWhat is 2+2?,4\n", r"no column holds.*'What is 1\+1\?'"),
     "mixed.csv": (
@@ -203,6 +208,11 @@ def test_a_broken_file_gets_its_name_line_and_cause(tmp_path, name):
 def test_honest_control_characters_are_no_lost_backslash(tmp_path, honest):
     content = lines([{"question": "Q", "answer": honest}])
     assert texts(source_of(tmp_path / "a.jsonl", content)) == [["Q", honest]]
+
+
+def test_a_row_that_only_starts_with_the_word_total_is_a_sample(tmp_path):
+    pairs = [["Total", "Gesamt"], ["Total of 2 and 3?", "5"], ["Total 2, 3", "5"]]
+    assert texts(source_of(tmp_path / "a.csv", table(pairs=pairs))) == pairs
 
 
 def test_every_line_is_used_or_counted(tmp_path):

@@ -16,10 +16,11 @@ from training_models import Case, RandomCheckpoint, write_samples
 
 from snaketune.config.loading import load_config
 from snaketune.job import Job
-from snaketune.pipeline.train_steps import options_for, settings_for
+from snaketune.store.step import Local
 from snaketune.train.loop import Loop
 from snaketune.train.memory import GIB
 from snaketune.train.spec import Spec
+from snaketune.train.stages import Train
 from snaketune.train.torch_engine import TorchEngine
 
 Figures = dict[str, Any]
@@ -119,7 +120,8 @@ class Contender:
         inputs = {"model": folder} | {
             name: folder / data / name for name in ("train", "validation")
         }
-        spec = Spec.from_job(Job(inputs, settings_for(config), options_for(config), folder, folder))
+        stage = Train.configured(config, **{name: Local(path, "") for name, path in inputs.items()})
+        spec = Spec.from_job(stage.as_job(Job(inputs, folder, folder)))
         return Loop(
             spec, TorchEngine(spec, self.device, RandomCheckpoint(case, folder, self.device))
         )

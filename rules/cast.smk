@@ -1,5 +1,8 @@
 # In: an fp8 checkpoint. Out: the same in bf16. Other checkpoints skip this stage.
 
+from snaketune.sources.stages import Download
+from snaketune.weights.stages import Cast
+
 
 rule cast:
     input:
@@ -7,19 +10,21 @@ rule cast:
 
 
 rule cast_shards:
+    """Write an fp8 model as bf16."""
     input:
-        earlier_steps,
+        model=role("model", Download),
+        image=prerequisites,
     output:
-        touch(marker("cast")),
+        touch(marker(Cast)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("cast")
+    localrule: is_local(Cast)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("cast"),
+        **resources(Cast),
     params:
-        command=script("cast", stage="cast"),
+        command=run_stage,
     shell:
         "{params.command}"

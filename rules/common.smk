@@ -35,6 +35,8 @@ if not IS_MODULE:
     workflow.config_settings.config_args = []
 
 USES_CONDA = "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}
+PYTHON = "python" if USES_CONDA else sys.executable
+is_local, resources = INVOCATION.is_local, INVOCATION.resources
 ENVIRONMENT = INVOCATION.conda_environment()
 
 
@@ -51,9 +53,9 @@ def scheduled():
         targets = asked.until or asked.targets or [workflow.default_target]
         forced = [*asked.forcerun, *(targets if asked.forcetargets else ())]
         request = Request(
-            targets=HOST.targets(targets, files),
-            redo=HOST.our_rules(forced, files),
-            omit=HOST.our_rules(asked.omit_from, files),
+            targets=as_planned(HOST.targets(targets, files), files),
+            redo=as_planned(HOST.our_rules(forced, files), files),
+            omit=as_planned(HOST.our_rules(asked.omit_from, files), files),
             # A picture of the workflow shows every stage, cached or not.
             redo_all=asked.forceall or not {"--dag", "--rulegraph"}.isdisjoint(sys.argv),
         )
@@ -66,6 +68,17 @@ def scheduled():
     return INVOCATION
 
 
+def as_planned(names, files):
+    """A working rule stands for the kind of step whose markers it writes."""
+    kinds = {
+        name: f"kind:{Path(rule.output[0]).parent.name}"
+        for rule in workflow.rules
+        for name in HOST.our_rules([rule.name], files)
+        if rule.output
+    }
+    return {kinds.get(name, name) for name in names}
+
+
 def results(wildcards):
     return scheduled().results_marker()
 
@@ -76,8 +89,21 @@ def finished(target="all"):
     return lambda wildcards: HOST.finished_marker(scheduled())
 
 
-def earlier_steps(wildcards):
-    return scheduled().markers_before(wildcards.step)
+def role(name, *makers):
+    """The input `name` of the rule's stage. One of `makers` builds it, or it is a user's file."""
+
+    def markers(wildcards):
+        found = scheduled().markers_before(wildcards.step, name)
+        unlisted = {Path(path).parent.name for path in found} - {stage.kind for stage in makers}
+        assert not unlisted, f"role('{name}') does not list the stage {unlisted}"
+        return found
+
+    return markers
+
+
+def prerequisites(wildcards):
+    """What a job waits for apart from its inputs, such as its image."""
+    return scheduled().markers_before(wildcards.step, None)
 
 
 def steps_of_run(wildcards):
@@ -88,8 +114,8 @@ def last_steps(wildcards):
     return scheduled().last_markers()
 
 
-def marker(kind):
-    return INVOCATION.marker(kind)
+def marker(stage):
+    return INVOCATION.marker(stage.kind)
 
 
 def log_file():
@@ -100,18 +126,7 @@ def all_cores():
     return max(1, workflow.resource_settings.cores or 1)
 
 
-def script(name, stage=None):
-    """The command that runs scripts/NAME.py for one part of a planned step."""
-
-    def command(wildcards, threads):
-        return INVOCATION.command(
-            name,
-            stage,
-            step=wildcards.get("step"),
-            part=wildcards.get("part"),
-            python="python" if USES_CONDA else sys.executable,
-            threads=threads,
-            submitted=not workflow.is_main_process,
-        )
-
-    return command
+def run_stage(wildcards, threads):
+    """`python -m snaketune.pipeline.job`, which calls the stage's `run` for one part of a step."""
+    submitted = not workflow.is_main_process
+    return INVOCATION.command(PYTHON, wildcards.step, wildcards.part, threads, submitted)

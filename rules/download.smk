@@ -1,5 +1,7 @@
 # In: the lock file. Out: checked Hub files, built-in models and data, an engine's packages.
 
+from snaketune.sources.stages import Download, Environment
+
 
 rule download:
     input:
@@ -7,36 +9,34 @@ rule download:
 
 
 rule download_files:
-    input:
-        earlier_steps,
+    """Fetch a model, a tokenizer or a data set. A local one needs no such step."""
     output:
-        touch(marker("download")),
+        touch(marker(Download)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("download")
+    localrule: is_local(Download)
     conda:
         ENVIRONMENT
     resources:
-        **INVOCATION.resources("download"),
+        **resources(Download),
     params:
-        command=script("download", stage="download"),
+        command=run_stage,
     shell:
         "{params.command}"
 
 
 rule environment:
-    input:
-        earlier_steps,
+    """Install the ColossalAI engine's packages."""
     output:
-        touch(marker("environment")),
+        touch(marker(Environment)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("download")
+    localrule: is_local(Environment)
     conda:
         ENVIRONMENT
     resources:
-        **INVOCATION.resources("download"),
+        **resources(Environment),
     params:
-        command=script("environment", stage="download"),
+        command=run_stage,
     shell:
         "{params.command}"

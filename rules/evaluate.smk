@@ -1,97 +1,101 @@
 # In: the base model, the tuned model and the problems. Out: replies, grades, metrics.json.
 
+from snaketune.data.stages import Overlap, Prepare
+from snaketune.evaluate.stages import Compare, Generate, GradeReplies, Problems
+from snaketune.sources.stages import Download
+from snaketune.train.stages import Train, Validate
+from snaketune.weights.stages import Cast, Merge
+
 
 rule evaluate:
     input:
         results,
 
 
-rule checkpoint_adapter:
-    input:
-        earlier_steps,
-    output:
-        touch(marker("checkpoint")),
-    log:
-        log_file(),
-    localrule: INVOCATION.is_local("merge")
-    conda:
-        ENVIRONMENT
-    resources:
-        **INVOCATION.resources("merge"),
-    params:
-        command=script("checkpoint", stage="merge"),
-    shell:
-        "{params.command}"
-
-
 rule generate:
+    """Have the base model, or a merged one, reply to one set."""
     input:
-        earlier_steps,
+        model=role("model", Download, Cast, Merge),
+        problems=role("problems", Problems),
+        image=prerequisites,
     output:
-        touch(marker("generate")),
+        touch(marker(Generate)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("generate")
+    localrule: is_local(Generate)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("generate"),
+        **resources(Generate),
     params:
-        command=script("generate", stage="generate"),
+        command=run_stage,
     shell:
         "{params.command}"
 
 
 rule grade:
+    """Judge those replies against the gold answers."""
     input:
-        earlier_steps,
+        replies=role("replies", Generate),
+        problems=role("problems", Problems),
+        image=prerequisites,
     output:
-        touch(marker("grade")),
+        touch(marker(GradeReplies)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("grade")
+    localrule: is_local(GradeReplies)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("grade"),
+        **resources(GradeReplies),
     params:
-        command=script("grade", stage="grade"),
+        command=run_stage,
     shell:
         "{params.command}"
 
 
 rule validate:
+    """Take the merged model's loss on the validation samples."""
     input:
-        earlier_steps,
+        model=role("model", Merge),
+        samples=role("samples", Prepare),
+        image=prerequisites,
     output:
-        touch(marker("validate")),
+        touch(marker(Validate)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("generate")
+    localrule: is_local(Validate)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("generate"),
+        **resources(Validate),
     params:
-        command=script("validate", stage="generate"),
+        command=run_stage,
     shell:
         "{params.command}"
 
 
 rule compare:
+    """Write metrics.json."""
     input:
-        earlier_steps,
+        prepare=role("prepare", Prepare),
+        overlap=role("overlap", Overlap),
+        train=role("train", Train),
+        merge=role("merge", Merge),
+        grades=role("grades", GradeReplies),
+        problems=role("problems", Problems),
+        held_out=role("held_out", Validate),
     output:
-        touch(marker("compare")),
+        touch(marker(Compare)),
     log:
         log_file(),
     localrule: True
     conda:
         ENVIRONMENT
     params:
-        command=script("compare"),
+        command=run_stage,
     shell:
         "{params.command}"

@@ -1,5 +1,7 @@
 # In: a Dockerfile and the pins, or a registry's image. Out: a .sqsh file that stages run in.
 
+from snaketune.images.stages import Image
+
 
 rule image:
     input:
@@ -7,19 +9,20 @@ rule image:
 
 
 rule image_file:
+    """Build, import or push an image. A push waits for its build."""
     input:
-        earlier_steps,
+        built=prerequisites,
     output:
-        touch(marker("image")),
+        touch(marker(Image)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("image")
+    localrule: is_local(Image)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("image"),
+        **resources(Image),
     params:
-        command=script("image", stage="image"),
+        command=run_stage,
     shell:
         "{params.command}"

@@ -1,5 +1,9 @@
 # In: the published checkpoint and the adapter. Out: the tuned model, in bf16 or fp8.
 
+from snaketune.sources.stages import Download
+from snaketune.train.stages import Train
+from snaketune.weights.stages import CheckpointAdapter, Merge
+
 
 rule merge:
     input:
@@ -11,20 +15,43 @@ rule export:
         results,
 
 
-rule merge_shards:
+rule checkpoint_adapter:
+    """Write a checkpoint that `eval.checkpoints` lists as an adapter."""
     input:
-        earlier_steps,
+        adapter=role("adapter", Train),
     output:
-        touch(marker("merge")),
+        touch(marker(CheckpointAdapter)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("merge")
+    localrule: is_local(CheckpointAdapter)
+    conda:
+        ENVIRONMENT
+    resources:
+        **resources(CheckpointAdapter),
+    params:
+        command=run_stage,
+    shell:
+        "{params.command}"
+
+
+rule merge_shards:
+    """Add an adapter to the base model's weights."""
+    input:
+        base=role("base", Download),
+        adapter=role("adapter", Train, CheckpointAdapter),
+        companions=role("companions"),
+        image=prerequisites,
+    output:
+        touch(marker(Merge)),
+    log:
+        log_file(),
+    localrule: is_local(Merge)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("merge"),
+        **resources(Merge),
     params:
-        command=script("merge", stage="merge"),
+        command=run_stage,
     shell:
         "{params.command}"

@@ -1,34 +1,28 @@
 # In: nothing. Out: figures of the allocation that training would get, measured anew each time.
 
+from snaketune.preflight.stages import CheckAllocation
+
 
 rule preflight:
     input:
         results,
-    log:
-        INVOCATION.log_file("preflight-figures", 0),
-    localrule: True
-    conda:
-        ENVIRONMENT
-    params:
-        command=script("preflight"),
-    shell:
-        "{params.command} 2>&1 | tee {log:q}"
 
 
 rule preflight_checks:
+    """Check the GPUs and the network."""
     input:
-        earlier_steps,
+        software=prerequisites,
     output:
-        touch(marker("preflight")),
+        touch(marker(CheckAllocation)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("train")
+    localrule: is_local(CheckAllocation)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("train"),
+        **resources(CheckAllocation),
     params:
-        command=script("preflight", stage="train"),
+        command=run_stage,
     shell:
         "{params.command}"

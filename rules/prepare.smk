@@ -1,6 +1,10 @@
 # In: data sets and the tokenizer. Out: tokens with loss masks; prompts with gold answers;
 # the evaluation problems that occur in the training data.
 
+from snaketune.data.stages import Overlap, Prepare
+from snaketune.evaluate.stages import Problems
+from snaketune.sources.stages import Download
+
 
 rule prepare:
     input:
@@ -8,55 +12,67 @@ rule prepare:
 
 
 rule prepare_samples:
+    """Turn the training data into tokens with a loss mask."""
     input:
-        earlier_steps,
+        tokenizer=role("tokenizer", Download),
+        sources=role("sources", Download),
+        set_files=role("set_files", Download),
+        image=prerequisites,
     output:
-        touch(marker("prepare")),
+        touch(marker(Prepare)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("prepare")
+    localrule: is_local(Prepare)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("prepare"),
+        **resources(Prepare),
     params:
-        command=script("prepare", stage="prepare"),
+        command=run_stage,
     shell:
         "{params.command}"
 
 
 rule problems:
+    """Turn one evaluation set into prompts with gold answers."""
     input:
-        earlier_steps,
+        tokenizer=role("tokenizer", Download),
+        problems=role("problems", Download),
+        image=prerequisites,
     output:
-        touch(marker("problems")),
+        touch(marker(Problems)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("prepare")
+    localrule: is_local(Problems)
     conda:
         ENVIRONMENT
     resources:
-        **INVOCATION.resources("prepare"),
+        **resources(Problems),
     params:
-        command=script("prepare", stage="prepare"),
+        command=run_stage,
     shell:
         "{params.command}"
 
 
 rule overlap:
+    """Find the evaluation problems that the model is trained on."""
     input:
-        earlier_steps,
+        sources=role("sources", Download),
+        set_files=role("set_files", Download),
+        earlier=role("earlier"),
+        decoder=role("decoder", Download),
+        image=prerequisites,
     output:
-        touch(marker("overlap")),
+        touch(marker(Overlap)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("prepare")
+    localrule: is_local(Overlap)
     conda:
         ENVIRONMENT
     resources:
-        **INVOCATION.resources("prepare"),
+        **resources(Overlap),
     params:
-        command=script("prepare", stage="prepare"),
+        command=run_stage,
     shell:
         "{params.command}"

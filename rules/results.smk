@@ -12,7 +12,7 @@ rule link_run:
     conda:
         ENVIRONMENT
     params:
-        command=script("results"),
+        command=INVOCATION.link_command(PYTHON),
     shell:
         "{params.command} --run {wildcards.run} 2>&1 | tee {log:q}"
 
@@ -28,6 +28,6 @@ rule link_results:
     conda:
         ENVIRONMENT
     params:
-        command=script("results"),
+        command=INVOCATION.link_command(PYTHON),
     shell:
         "{params.command} 2>&1 | tee {log:q}"

@@ -1,5 +1,10 @@
 # In: the model and the prepared samples. Out: a PEFT adapter and the training curve.
 
+from snaketune.data.stages import Prepare
+from snaketune.sources.stages import Download
+from snaketune.train.stages import Train
+from snaketune.weights.stages import Cast
+
 
 rule train:
     input:
@@ -7,20 +12,24 @@ rule train:
 
 
 rule train_adapter:
+    """Train the adapter. It also waits for `problems`, so that a bad set costs no training."""
     input:
-        earlier_steps,
+        model=role("model", Download, Cast),
+        train=role("train", Prepare),
+        validation=role("validation", Prepare),
+        start=role("start"),
+        software_and_problems=prerequisites,
     output:
-        touch(marker("train")),
+        touch(marker(Train)),
     log:
         log_file(),
-    localrule: INVOCATION.is_local("train")
+    localrule: is_local(Train)
     conda:
         ENVIRONMENT
     threads: all_cores()
     resources:
-        **INVOCATION.resources("train"),
+        **resources(Train),
     params:
-        command=script("train", stage="train"),
+        command=run_stage,
     shell:
-        # Training saves on SIGTERM, and the job would end at once if this shell did.
-        "trap : TERM USR1\n{params.command}"
+        "{params.command}"

@@ -1,55 +1,8 @@
-"""python scripts/merge.py --base DIR --adapter DIR --output DIR [--dtype bf16|fp8]
+"""The same as `snaketune merge`."""
 
-Merge a PEFT LoRA adapter into its base model, on the CPU. If interrupted, the same command resumes.
-"""
+import sys
 
-import argparse
-import logging
-from pathlib import Path
-
-from snaketune import command
-from snaketune.data.stop_tokens import name_stop_tokens
-from snaketune.errors import UserError
-from snaketune.job import Job
-from snaketune.processes import available_cores
-from snaketune.weights import merge
-
-log = logging.getLogger("snaketune")
-
-
-def by_hand() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--base", type=Path, required=True, help="the model's folder, fp8 or not")
-    parser.add_argument("--adapter", type=Path, required=True, help="the folder that PEFT saved")
-    parser.add_argument("--output", type=Path, required=True, help="a new folder")
-    parser.add_argument(
-        "--dtype",
-        choices=["bf16", "fp8"],
-        default="bf16",
-        help="bf16 (default; an fp16 or fp32 base keeps its dtype), or fp8 in the base's layout",
-    )
-    parser.add_argument(
-        "--rounding",
-        choices=["stochastic", "nearest"],
-        default="stochastic",
-        help="stochastic (default) keeps the small updates that nearest erases",
-    )
-    parser.add_argument("--seed", type=int, default=0, help="for stochastic rounding; default: 0")
-    parser.add_argument("--cores", type=int, default=available_cores(), help="default: all")
-    args = parser.parse_args()
-    merge.merge(**vars(args))
-    if (args.output / "tokenizer_config.json").exists():
-        try:
-            name_stop_tokens(args.output, {})
-        except UserError as error:
-            log.warning("The model keeps its base's stop tokens. %s", error)
-
-
-def finish(job: Job) -> dict[str, str]:
-    hashes = merge.finish(job)
-    name_stop_tokens(job.output, job.options)
-    return hashes
-
+from snaketune.cli import main
 
 if __name__ == "__main__":
-    command.run(by_hand, merge.work, finish)
+    main(["merge", *sys.argv[1:]])

@@ -7,23 +7,14 @@ import sys
 from collections.abc import Callable
 
 from snaketune.errors import UserError
-from snaketune.job import Finish, Work
 
 log = logging.getLogger(__name__)
 
 
-def run(
-    by_hand: Callable[[], None], work: Work | None = None, finish: Finish | None = None
-) -> None:
-    """Run `work` as a step of a plan if the workflow called us, and otherwise `by_hand`."""
+def run(main: Callable[[], None]) -> None:
     log_to_stderr()
     try:
-        if work and sys.argv[1:2] == ["--plan"]:
-            from snaketune.store.runner import run_step
-
-            run_step(sys.argv[1:], work, finish)
-        else:
-            by_hand()
+        main()
     except BrokenPipeError:
         sys.exit(141)
     except KeyboardInterrupt:

@@ -1,7 +1,7 @@
-"""What a stage's script is handed when the workflow runs it."""
+"""Where one job of a step reads and writes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +12,6 @@ from snaketune.files import read_json, write_json
 class Job:
     inputs: dict[str, Path]
     """A user's file or folder, or the output folder of an earlier step."""
-    settings: dict[str, Any]
-    """What changes the result. The product's key holds all of it."""
-    options: dict[str, Any]
-    """What changes only speed, layout or logging."""
     output: Path
     """Sealed when the step ends. It may hold what a killed attempt left."""
     state: Path
@@ -24,6 +20,8 @@ class Job:
     part: int = 0
     parts: int = 1
     """The step is spread over this many jobs, which may run at once on different nodes."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
         """For a job that hands its work to other processes."""

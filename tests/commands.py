@@ -5,11 +5,9 @@ import sys
 
 import psutil
 
-from snaketune import ROOT
-
 
 def script_words(name, *arguments):
-    return [sys.executable, ROOT / f"scripts/{name}.py", *arguments]
+    return [sys.executable, "-m", "snaketune", name, *arguments]
 
 
 def script(name, *arguments, **options):

@@ -11,12 +11,13 @@ LAYERS = [
     "__main__",
     "cli",
     "pipeline",
+    "stages",
     "report",
     "train evaluate",
     "preflight",
     "data models sources builtin cluster",
     "weights images",
-    "command",
+    "command stage",
     "config store",
     "job progress devices",
     "files processes retries data_files",
@@ -38,6 +39,8 @@ def imports(file):
 def library_imports():
     for file in sorted((ROOT / "snaketune").rglob("*.py")):
         own = file.relative_to(ROOT).parts[1].removesuffix(".py")
+        # A stage may call on any part. It imports what is heavy only when it runs.
+        own = "stages" if file.name == "stages.py" else own
         yield from ((file, own, name) for name in imports(file))
 
 

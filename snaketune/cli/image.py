@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from snaketune import ROOT
 from snaketune.config.image import ImageConfig
 from snaketune.images.making import build_image, import_image
-from snaketune.pipeline.image_steps import recipe_for
+from snaketune.pipeline.images import recipe_for
 from snaketune.processes import available_cores
 
 

@@ -39,6 +39,6 @@ def main(args: argparse.Namespace) -> None:
     merge(args.base, args.adapter, args.output, args.dtype, args.rounding, args.seed, args.cores)
     if (args.output / "tokenizer_config.json").exists():
         try:
-            name_stop_tokens(args.output, {})
+            name_stop_tokens(args.output, False, {})
         except UserError as error:
             log.warning("The model keeps its base's stop tokens. %s", error)

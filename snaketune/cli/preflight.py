@@ -6,11 +6,10 @@ From the config it takes the `cluster` section. The figures go to DIR/preflight.
 import argparse
 from pathlib import Path
 
-from snaketune.cluster.launch import launch_ranks
 from snaketune.config.loading import load_config_file
 from snaketune.job import Job
-from snaketune.pipeline.by_hand import training_cores
-from snaketune.pipeline.preflight_steps import options_for
+from snaketune.preflight.stages import CheckAllocation
+from snaketune.processes import available_cores
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +19,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     config, output = load_config_file(args.config), args.output.absolute()
-    job = Job({}, {}, options_for(config), output, output / "state", training_cores(config))
-    logs, job_file = job.state / "logs", job.state / "job.json"
-    logs.mkdir(parents=True, exist_ok=True)
-    job.write(job_file)
-    program = ["-m", "snaketune.train.preflight_worker", str(job_file)]
-    launch_ranks(program, config.cluster.nodes, config.cluster.ranks, job.cores, logs)
+    cluster = config.cluster
+    cores = cluster.stages.train.cpus or cluster.cpus or available_cores()
+    CheckAllocation.on(cluster, config.train.engine).run(Job({}, output, output / "state", cores))

@@ -9,7 +9,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from snaketune.config.data import text_encoding
+from snaketune.config.data import Columns, DataSource, text_encoding
 from snaketune.data.chat import ChatFormat
 from snaketune.data.encoding import Encoder
 from snaketune.data.shapes import COLUMN_ROLES
@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> None:
         show(args.input, args)
         return
     split = "test" if args.problems else "train"
-    chosen = Local(str(args.input.absolute()), "", folder_files(args.input, None, None, split))
+    chosen = Local(args.input.absolute(), "", folder_files(args.input, None, None, split))
     with tempfile.TemporaryDirectory() as scratch:
         try:
             show(make_view(chosen, Path(scratch)), args)
@@ -48,10 +48,12 @@ def main(args: argparse.Namespace) -> None:
 
 def show(path: Path, args: argparse.Namespace) -> None:
     tokenizer = Tokenizer(tokenizer_folder(args.model), args.trust_remote_code)
-    chat = ChatFormat(tokenizer, {})
-    settings = {"name": "train", "columns": dict(args.column), "encoding": args.encoding}
+    chat = ChatFormat(tokenizer)
+    settings = DataSource(
+        source=str(path), columns=Columns(**dict(args.column)), encoding=args.encoding
+    )
     if args.problems:
-        problem_set = build_problems(chat, path, {"source": settings, "instruction": None})
+        problem_set = build_problems(chat, path, settings)
         for problem in problem_set.problems:
             print(json.dumps({"prompt": problem.prompt, "answer": problem.gold}))
         return

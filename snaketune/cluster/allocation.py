@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from snaketune.cluster import slurm
-from snaketune.cluster.oversight import Oversight
 from snaketune.cluster.stopping import Stopping
+from snaketune.config.supervision import Supervision
 from snaketune.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ _ENDING = ("COMPLETING", "PENDING", "REQUEUED")
 class Allocation:
     """Outside Slurm it never ends, and cannot be renewed."""
 
-    def __init__(self, oversight: Oversight, stopping: Stopping) -> None:
-        self._oversight, self._stopping = oversight, stopping
+    def __init__(self, supervision: Supervision, stopping: Stopping) -> None:
+        self._supervision, self._stopping = supervision, stopping
         self._job = os.environ.get("SLURM_JOB_ID", "")
         self._requeues: int | None = None
 
@@ -68,7 +68,7 @@ class Allocation:
                 log.info("%s Slurm is ending job %s.", why, self._job)
                 return
             restarts = int(os.environ[RESTARTS_VARIABLE]) + status.restarts
-            if restarts >= self._oversight.max_restarts:
+            if restarts >= self._supervision.max_restarts:
                 raise UserError(f"{why} {over_the_cap(restarts)}")
             log.info("%s Requeueing job %s.", why, self._job)
             slurm.ask("scontrol", "requeue", self._job)
@@ -86,7 +86,7 @@ class Allocation:
             self._stopping.set_deadline(math.inf)
         else:
             usual = min(LONGEST_MARGIN_SECONDS, (status.limit_seconds or math.inf) / 4)
-            margin = self._oversight.save_margin_seconds or usual
+            margin = self._supervision.save_margin_seconds or usual
             self._stopping.set_deadline(time.time() + status.seconds_left - margin)
 
     def _status(self) -> slurm.Status | None:

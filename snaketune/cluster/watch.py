@@ -197,11 +197,11 @@ class Watch:
         if product.sealed_as():
             return
         error = f"Slurm job {job} failed before its work began. See {self.slurm_log or 'its log'}"
-        unstarted = Job({}, {}, {}, product.output, product.state, part=self._part)
+        unstarted = Job({}, product.output, product.state, part=self._part)
         log_file = product.log_file(self._part)
         with (
             suppress(UserError, OSError),
-            recording(product.attempts_folder, self._plan.run, unstarted),
+            recording(product.attempts_folder, self._plan.run, unstarted, {}),
         ):
             log_file.parent.mkdir(parents=True, exist_ok=True)
             with log_file.open("a", encoding="utf-8", errors="replace") as file:

@@ -102,22 +102,22 @@ class Resources(Section):
         return flags
 
 
-class Stage(Resources):
+class StageResources(Resources):
     local: bool | None = None
     """Run on the login node, not as a Slurm job. By default `download` and `image` do."""
 
 
-class ComputeStage(Stage):
+class ComputeResources(StageResources):
     image: ImageConfig | None = None
     """This stage's image, in place of `cluster.image`."""
 
 
-class ShardedStage(ComputeStage):
+class ShardedResources(ComputeResources):
     jobs: PositiveInt = 1
     """Spread the shards over this many jobs."""
 
 
-class GenerateStage(ComputeStage):
+class GenerateResources(ComputeResources):
     jobs: PositiveInt = 1
     """Spread each model's problems over this many one-node jobs."""
     gpus: NonNegativeInt | None = None
@@ -127,14 +127,14 @@ class GenerateStage(ComputeStage):
 class Stages(Section):
     """`generate` also covers the merged model's held-out loss, and `merge` covers `export`."""
 
-    download: Stage = Field(default_factory=Stage)
-    image: Stage = Field(default_factory=Stage)
-    cast: ShardedStage = Field(default_factory=ShardedStage)
-    prepare: ComputeStage = Field(default_factory=ComputeStage)
-    train: ComputeStage = Field(default_factory=ComputeStage)
-    merge: ShardedStage = Field(default_factory=ShardedStage)
-    generate: GenerateStage = Field(default_factory=GenerateStage)
-    grade: ComputeStage = Field(default_factory=ComputeStage)
+    download: StageResources = Field(default_factory=StageResources)
+    image: StageResources = Field(default_factory=StageResources)
+    cast: ShardedResources = Field(default_factory=ShardedResources)
+    prepare: ComputeResources = Field(default_factory=ComputeResources)
+    train: ComputeResources = Field(default_factory=ComputeResources)
+    merge: ShardedResources = Field(default_factory=ShardedResources)
+    generate: GenerateResources = Field(default_factory=GenerateResources)
+    grade: ComputeResources = Field(default_factory=ComputeResources)
 
 
 class ClusterConfig(Supervision, Resources):
@@ -154,8 +154,6 @@ class ClusterConfig(Supervision, Resources):
     """What builds and imports images. `auto` takes the first of these that works."""
     mounts: list[Text] = Field(default_factory=list)
     """More files and folders to show inside the images, at the same paths."""
-    network: Literal["efa", "infiniband", "ethernet"] | None = None
-    """A set of NCCL and libfabric variables. `efa` also builds EFA into the `cuda` image."""
     stages: Stages = Field(default_factory=Stages)
 
     @field_validator("mounts", mode="before")
@@ -167,6 +165,9 @@ class ClusterConfig(Supervision, Resources):
     def ranks(self) -> int:
         """Training processes on each node."""
         return self.ranks_per_node or self.gpus_per_node or 1
+
+    def supervision(self) -> Supervision:
+        return Supervision(**self.model_dump(include=set(Supervision.model_fields)))
 
     def gpus_for(self, stage: str) -> int:
         if stage == "generate" and self.stages.generate.gpus is not None:
@@ -180,9 +181,9 @@ class ClusterConfig(Supervision, Resources):
             return "gpu"
         return "cpu" if stage == "train" and self.nodes * self.ranks > 1 else "auto"
 
-    def stage(self, name: str) -> Stage:
+    def stage(self, name: str) -> StageResources:
         """A stage's own settings, with the cluster's and then the defaults filling the gaps."""
-        own: Stage = getattr(self.stages, name)
+        own: StageResources = getattr(self.stages, name)
         ranks = self.ranks if name == "train" else 1
         merged = {
             "local": name in ("download", "image"),
@@ -206,7 +207,7 @@ class ClusterConfig(Supervision, Resources):
     def image_for(self, stage: str) -> ImageConfig | None:
         """The image that the config gives a stage. The runtime `host` leaves it unused."""
         own = getattr(self.stages, stage)
-        if not isinstance(own, ComputeStage):
+        if not isinstance(own, ComputeResources):
             return None
         image = own.image or (self.image if self.runtime == "host" else self.default_image)
         return image if image and image.kind != "host" else None

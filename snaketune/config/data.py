@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, TypeAdapter, field_validator, model_validator
 
-from snaketune.config.section import Section, Text
+from snaketune.config.section import NotInKey, OnlyIfSet, Section, Text
 
 NAMED_SETS: dict[str, dict[str, str]] = {
     "gsm8k": {"source": "openai/gsm8k", "config": "main"},
@@ -92,7 +92,7 @@ class DataSource(Section):
     def _is_an_encoding(cls, name: str | None) -> str | None:
         return name and text_encoding(name)
 
-    def reading(self) -> dict[str, Any]:
+    def key(self) -> dict[str, Any]:
         """How the rows are read, as far as that departs from the defaults."""
         return self.model_dump(
             exclude={"source", "config", "split", "revision"}, exclude_defaults=True
@@ -105,22 +105,22 @@ class TrainSource(DataSource):
 
 
 class DataConfig(Section):
-    train: TrainSource | list[TrainSource]
+    train: NotInKey[TrainSource | list[TrainSource]]
     """The samples to train on: one source, or a list of them."""
-    validation: DataSource | None = None
+    validation: NotInKey[DataSource | None] = None
     """Samples for the validation loss. Without them, some training samples are held out."""
     validation_fraction: float = Field(0.02, ge=0, lt=1)
     """The share that is held out when `validation` is not set: at most 256 samples."""
-    system: Text | None = None
+    system: OnlyIfSet[Text | None] = None
     """The system prompt of every sample and problem that has none of its own."""
-    template_variables: dict[Text, bool | int | str] = Field(default_factory=dict)
+    template_variables: OnlyIfSet[dict[Text, bool | int | str]] = Field(default_factory=dict)
     """Handed to the chat template, in training and evaluation alike: `{thinking: true}`."""
     too_long: Literal["drop", "truncate"] | None = None
     """What happens to samples over `train.max_length`. Truncation cuts their answer and end.
     Unset, up to 1% of a source is dropped, and more stops the run."""
     duplicates: Literal["keep", "drop"] = "keep"
     """What happens to exact copies of an earlier sample. They are counted either way."""
-    overlap: Literal["keep", "drop"] = "keep"
+    overlap: NotInKey[Literal["keep", "drop"]] = "keep"
     """What happens to samples that hold an evaluation problem. With `keep`, those problems are
     left out of the score. With `drop`, a change to the evaluation sets reruns training."""
 
@@ -152,17 +152,10 @@ class DataConfig(Section):
         validation = {"validation": self.validation} if self.validation else {}
         return self.training_sources() | validation
 
-    def chat_settings(self) -> dict[str, Any]:
-        """What changes the prompts of samples and problems alike."""
-        return self.model_dump(include={"system", "template_variables"}, exclude_defaults=True)
-
-    def settings(self) -> dict[str, Any]:
-        """What changes the prepared samples, apart from the files' contents."""
-        return {
-            "sources": [{"name": name} | each.reading() for name, each in self.sources().items()],
+    def key(self) -> dict[str, Any]:
+        return super().key() | {
+            "sources": [{"name": name} | each.key() for name, each in self.sources().items()],
             "validation_fraction": 0 if self.validation else self.validation_fraction,
             "too_long": self.too_long or "drop",
             **({"drops_any_share": True} if self.too_long == "drop" else {}),
-            "duplicates": self.duplicates,
-            **self.chat_settings(),
         }

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from snaketune.config.data import DataSource
-from snaketune.config.section import Section, Text
+from snaketune.config.section import NotInKey, Section, Text
 
 
 class Endpoint(Section):
@@ -39,11 +39,11 @@ class ServerConfig(Section):
     free loopback port and `{gpus}` for the job's GPU count."""
     extra_args: list[Text] = Field(default_factory=list)
     """Added to the command, such as `[--max-model-len, 16384]`."""
-    base: Endpoint | None = None
+    base: NotInKey[Endpoint | None] = None
     """Ask this running server for the base model's replies, and start none."""
-    tuned: Endpoint | None = None
+    tuned: NotInKey[Endpoint | None] = None
     """Ask this running server for the tuned model's replies, and start none."""
-    timeout_minutes: PositiveFloat = 60
+    timeout_minutes: NotInKey[PositiveFloat] = 60
     """The longest wait for the server to start, and for one reply."""
 
     @field_validator("command")
@@ -55,11 +55,11 @@ class ServerConfig(Section):
 
 
 class EvalConfig(Section):
-    sets: dict[Text, DataSource] = Field(min_length=1)
+    sets: NotInKey[dict[Text, DataSource]] = Field(min_length=1)
     """Problem sets, by the name that the report gives them. A list of sources works too."""
-    limit: PositiveInt | None = None
+    limit: NotInKey[PositiveInt | None] = None
     """Score only the first so many problems of each set that has no `limit` of its own."""
-    instruction: Text | None = None
+    instruction: NotInKey[Text | None] = None
     """Added to every problem, after a blank line. It might ask for a boxed answer."""
     max_new_tokens: PositiveInt = 1024
     """The longest reply. Replies that reach it are counted as cut off."""
@@ -71,12 +71,12 @@ class EvalConfig(Section):
     """Sample only from the likeliest tokens that together have this probability."""
     batch_size: PositiveInt = 32
     """The most replies that one device or server generates at once."""
-    backend: Literal["transformers", "server"] = "transformers"
+    backend: NotInKey[Literal["transformers", "server"]] = "transformers"
     """`transformers` puts a copy of the model on each device. A larger model needs `server`."""
-    server: ServerConfig = Field(default_factory=ServerConfig)
-    grading_seconds: PositiveFloat = 10
+    server: NotInKey[ServerConfig] = Field(default_factory=ServerConfig)
+    grading_seconds: NotInKey[PositiveFloat] = 10
     """The CPU time that grading one reply may take."""
-    checkpoints: list[PositiveInt] = Field(default_factory=list)
+    checkpoints: NotInKey[list[PositiveInt]] = Field(default_factory=list)
     """Training steps whose checkpoints are kept, merged and scored too, such as `[50, 100]`."""
 
     @field_validator("checkpoints", mode="wrap")
@@ -105,30 +105,7 @@ class EvalConfig(Section):
             raise ValueError("eval.server.tuned serves one model, so it cannot score checkpoints")
         return self
 
-    def problem_settings(self, set_name: str) -> dict[str, Any]:
-        """What changes a set's prompts and gold answers, apart from the files' contents."""
-        limit = {"limit": self.limit} if self.limit else {}
-        return {"source": limit | self.sets[set_name].reading(), "instruction": self.instruction}
-
-    def endpoint(self, model: str) -> Endpoint | None:
-        """The running server, if the user named one, for the `base` or the `tuned` model."""
-        return self.server.base if model == "base" else self.server.tuned
-
-    def generation_settings(self, seed: int, model: str = "base") -> dict[str, Any]:
-        """What changes the replies, apart from the model, the prompts and the precision."""
-        settings: dict[str, Any] = {"max_new_tokens": self.max_new_tokens}
-        if self.temperature:
-            settings |= self.model_dump(include={"samples", "temperature", "top_p"})
-            settings["seed"] = seed
-        if self.backend == "transformers":
-            # Logits differ in their last digits with the shape of the batch.
-            return settings | {"batch_size": self.batch_size}
-        if endpoint := self.endpoint(model):
-            return settings | {"server": endpoint.model_dump()}
-        return settings | {"server": self.server.model_dump(include={"command", "extra_args"})}
-
-    def generation_options(self) -> dict[str, Any]:
-        return {"concurrency": self.batch_size, "timeout_minutes": self.server.timeout_minutes}
-
-    def grading_settings(self) -> dict[str, Any]:
-        return {"seconds": self.grading_seconds}
+    def limited_sets(self) -> dict[str, DataSource]:
+        """Each with its own `limit`, or else with the section's."""
+        sets = self.sets.items()
+        return {k: v.model_copy(update={"limit": v.limit or self.limit}) for k, v in sets}

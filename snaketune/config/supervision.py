@@ -1,6 +1,6 @@
 """The keys of the `cluster` section that say how jobs are checked and restarted."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -16,7 +16,5 @@ class Supervision(Section):
     """Save this long before the time limit. By default a quarter of it, and at most 300."""
     max_restarts: NonNegativeInt = 20
     """How often one job may be requeued or submitted again in one run."""
-
-    def oversight(self) -> dict[str, Any]:
-        """The fields of cluster/oversight.py."""
-        return self.model_dump(include={*Supervision.model_fields, "network"})
+    network: Literal["efa", "infiniband", "ethernet"] | None = None
+    """A set of NCCL and libfabric variables. `efa` also builds EFA into the `cuda` image."""

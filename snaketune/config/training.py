@@ -11,7 +11,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from snaketune.config.section import Section, Text
+from snaketune.config.section import NotInKey, OnlyIfSet, Section, Text
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 # A list may also be typed as "a, b".
@@ -27,16 +27,12 @@ class LoraConfig(Section):
     """Dropout on the adapter's input."""
     targets: Annotated[list[Text], _WORDS] = Field(["all-linear"], min_length=1)
     """Layer names, such as `[q_proj, v_proj]`. `all-linear` leaves out the head and the routers."""
-    start_from: Text | None = None
+    start_from: NotInKey[Text | None] = None
     """A PEFT adapter's folder to go on from. It supplies `rank`, `alpha` and `targets`."""
 
-    def settings(self) -> dict[str, Any]:
-        return {
-            "rank": self.rank,
-            "alpha": float(self.alpha or 2 * self.rank),
-            "dropout": self.dropout,
-            "targets": sorted(set(self.targets)),
-        }
+    def key(self) -> dict[str, Any]:
+        alpha = float(self.alpha or 2 * self.rank)
+        return super().key() | {"alpha": alpha, "targets": sorted(set(self.targets))}
 
 
 class Parallel(Section):
@@ -69,58 +65,35 @@ class TrainConfig(Section):
     """Passes over the data. By default one, or as many as `max_steps` needs."""
     max_steps: PositiveInt | None = None
     """Stop after this many steps, if `epochs` does not end the run sooner."""
-    max_length: int = Field(2048, ge=2)
+    max_length: NotInKey[int] = Field(2048, ge=2)
     """The most tokens in one sample."""
     samples_per_step: PositiveInt = 32
     """Samples in one optimiser step, over all ranks."""
-    fp8_compute: bool = False
+    fp8_compute: OnlyIfSet[bool] = False
     """Multiply by the frozen weights in fp8: faster, and a little less exact (`torch` engine)."""
 
-    parallel: Parallel = Field(default_factory=Parallel)
-    tokens_per_pass: PositiveInt | None = None
+    parallel: NotInKey[Parallel] = Field(default_factory=Parallel)
+    tokens_per_pass: NotInKey[PositiveInt | None] = None
     """Tokens that a rank packs into one forward pass. By default what suits the device's memory."""
-    activation_checkpointing: bool | None = None
+    activation_checkpointing: NotInKey[bool | None] = None
     """Compute every layer again in the backward pass, or none. By default as memory demands."""
-    frozen_weights: Literal["fp8", "bf16"] | None = None
+    frozen_weights: NotInKey[Literal["fp8", "bf16"] | None] = None
     """Train an fp8 model from its download, or from the cast. By default `fp8` where it can be."""
-    compile: bool | None = None
+    compile: NotInKey[bool | None] = None
     """Compile the layers (`torch` engine). By default on in bf16 on an NVIDIA GPU."""
-    offload_activations: bool = False
+    offload_activations: NotInKey[bool] = False
     """Checkpoint activations, and keep the checkpoints in host memory."""
-    offload_parameters: bool = False
+    offload_parameters: NotInKey[bool] = False
     """Keep the frozen weights in host memory between uses (`torch` engine)."""
-    collective_timeout_seconds: PositiveInt = 300
+    collective_timeout_seconds: NotInKey[PositiveInt] = 300
     """How long a rank waits for the others before the run stops as hung."""
-    log_to: Annotated[list[Literal["tensorboard", "wandb"]], _WORDS] = Field([])
+    log_to: NotInKey[Annotated[list[Literal["tensorboard", "wandb"]], _WORDS]] = Field([])
     """Where metrics also go. `make trackers` installs both."""
-    profile_steps: NonNegativeInt = 0
+    profile_steps: NotInKey[NonNegativeInt] = 0
     """Record a profiler trace of this many steps, after two to warm up."""
-    validate_every_steps: PositiveInt | None = None
+    validate_every_steps: NotInKey[PositiveInt | None] = None
     """By default the validation loss is taken at the start, at the end and three times between."""
-    checkpoint_every_steps: PositiveInt = 50
+    checkpoint_every_steps: NotInKey[PositiveInt] = 50
     """Steps between checkpoints."""
-    keep_checkpoints: PositiveInt = 3
+    keep_checkpoints: NotInKey[PositiveInt] = 3
     """How many of the newest checkpoints are kept."""
-
-    def settings(self) -> dict[str, Any]:
-        """What changes the adapter. `max_length` acts through the prepared samples."""
-        unused = set() if self.fp8_compute else {"fp8_compute"}
-        return self.model_dump(mode="json", include=_SETTINGS - unused)
-
-    def options(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=_SETTINGS | {"max_length"})
-
-
-_SETTINGS = {
-    "engine",
-    "lr",
-    "final_lr_fraction",
-    "warmup_steps",
-    "betas",
-    "weight_decay",
-    "max_grad_norm",
-    "epochs",
-    "max_steps",
-    "samples_per_step",
-    "fp8_compute",
-}

@@ -36,9 +36,14 @@ class Piece(NamedTuple):
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        system: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
-        self._system: str | None = settings.get("system")
+        self._system = system
         self.has_template = bool(tokenizer.published.chat_template)
         self._template = _dateless_template(tokenizer) if self.has_template else _PLAIN_TEMPLATE
         self._bos: str = tokenizer.published.bos_token if tokenizer.adds_bos() else ""
@@ -49,7 +54,7 @@ class ChatFormat:
                 "tokenizer_config.json."
             )
         self._eos = ends[0]
-        self._variables = {"eos_token": self._eos} | settings.get("template_variables", {})
+        self._variables = {"eos_token": self._eos} | dict(variables or {})
         self._special = _any_of(self._special_tokens())
         try:
             self._learn_template(_any_of(ends))

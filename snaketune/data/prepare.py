@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.data import DataConfig
 from snaketune.data.chat import ChatFormat
 from snaketune.data.encoding import Encoder
 from snaketune.data.overlap import ProblemIndex
@@ -25,22 +26,22 @@ _ROWS_BETWEEN_LOG_LINES = 50_000
 def prepare(
     chat: ChatFormat,
     paths: Mapping[str, Path],
-    settings: Mapping[str, Any],
+    data: DataConfig,
+    max_length: int | None,
     output: Path,
     problems: ProblemIndex | None = None,
 ) -> dict[str, Any]:
-    """`paths` has the file or folder of each of `settings["sources"]`, by name."""
-    sources = {each["name"]: Source(paths[each["name"]], each) for each in settings["sources"]}
-    weights = {each["name"]: each.get("weight", 1) for each in settings["sources"]}
-    is_asked = settings["too_long"] == "truncate" or settings.get("drops_any_share")
-    encoder = Encoder(chat, settings["max_length"], settings["too_long"] if is_asked else None)
+    """`paths` has the file or folder of each of the data's sources, by name."""
+    sources = {name: Source(paths[name], each) for name, each in data.sources().items()}
+    weights = {name: getattr(each, "weight", 1) for name, each in data.sources().items()}
+    encoder = Encoder(chat, max_length, data.too_long)
     with Pool(output) as pool:
         # Validation goes first, so that a sample in both counts as a copy in training.
         for name in sorted(sources, key=lambda name: name != VALIDATION):
             excluded = None if name == VALIDATION else problems
-            _fill(pool, name, sources[name], encoder, excluded, settings["duplicates"] == "drop")
+            _fill(pool, name, sources[name], encoder, excluded, data.duplicates == "drop")
         is_held_out = _separate(pool, sources)
-        pool.hold_out(settings["validation_fraction"], MOST_HELD_OUT)
+        pool.hold_out(0 if data.validation else data.validation_fraction, MOST_HELD_OUT)
         uses, splits = _write_splits(pool, weights, output)
     for source in sources.values():
         source.log_findings()

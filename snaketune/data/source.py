@@ -2,11 +2,12 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from snaketune.config.data import DataSource
 from snaketune.data.cells import is_empty
 from snaketune.data.row import BadRow, Row
 from snaketune.data.rows import read_rows
@@ -23,13 +24,13 @@ _OR_SKIP = "Correct the row, or set skip_bad_rows: true on this source to leave 
 class Source:
     """`rows` counts what was read. Each of those is used, or counted in `dropped` with a reason."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], verbatim: bool = False) -> None:
+    def __init__(
+        self, path: Path, reading: DataSource | None = None, verbatim: bool = False
+    ) -> None:
         """`verbatim` is for rows that are written out again: all columns, and no row skipped."""
         self.path, self._verbatim = path, verbatim
-        self.shapes = Shapes(settings.get("columns"))
-        self._encoding: str | None = settings.get("encoding")
-        self._limit: int | None = settings.get("limit")
-        self._skip_bad_rows: bool = settings.get("skip_bad_rows", False)
+        self._reading = reading or DataSource(source=str(path))
+        self.shapes = Shapes(self._reading.columns.model_dump(exclude_none=True))
         self.rows = 0
         self.dropped: Counter[str] = Counter()
         self.noted: Counter[str] = Counter()
@@ -38,7 +39,7 @@ class Source:
 
     def read(self, convert: Callable[[Any], T]) -> Iterator[tuple[Row, T]]:
         """Each usable row, with what `convert` makes of its value or refuses with `BadRow`."""
-        for row in islice(self._filled_rows(), self._limit):
+        for row in islice(self._filled_rows(), self._reading.limit):
             self.rows += 1
             try:
                 if row.flaw:
@@ -46,7 +47,7 @@ class Source:
                 converted = convert(row.value)
             except BadRow as error:
                 cause = str(error).rstrip(".")
-                if not self._skip_bad_rows or isinstance(error, UnknownShape):
+                if not self._reading.skip_bad_rows or isinstance(error, UnknownShape):
                     raise UserError(f"{row}: {cause}.{self._way_out(error)}") from None
                 self.drop(row, "bad_row", cause)
             else:
@@ -56,7 +57,7 @@ class Source:
 
     def reject(self, row: Row, reason: str, cause: str) -> None:
         """Stop at a row that cannot be used, unless the source asks to leave such rows out."""
-        if not self._skip_bad_rows:
+        if not self._reading.skip_bad_rows:
             raise UserError(f"{row}: {cause}. {_OR_SKIP}")
         self.drop(row, reason, cause)
 
@@ -105,7 +106,7 @@ class Source:
 
     def _filled_rows(self) -> Iterator[Row]:
         is_known, skipped = self.shapes.is_known, self._skipped_lines
-        for row in read_rows(self.path, self._encoding, is_known, skipped, self._verbatim):
+        for row in read_rows(self.path, self._reading.encoding, is_known, skipped, self._verbatim):
             cells = row.value if isinstance(row.value, dict) else {"text": row.value}
             known = [cell for name, cell in cells.items() if self.shapes.is_known(name)]
             if not row.flaw and all(map(is_empty, cells.values())) and (known or not cells):

@@ -11,9 +11,9 @@ from snaketune.files import read_json, write_json
 GENERATION_CONFIG = "generation_config.json"
 
 
-def name_stop_tokens(model: Path, options: Mapping[str, Any]) -> None:
+def name_stop_tokens(model: Path, trust_remote_code: bool, variables: Mapping[str, Any]) -> None:
     """A base model often names only the end of a document, and not the end of a turn."""
-    chat = ChatFormat(Tokenizer(model, options.get("trust_remote_code", False)), options)
+    chat = ChatFormat(Tokenizer(model, trust_remote_code), None, variables)
     settings = _generation_settings(model)
     named = settings.get("eos_token_id")
     named = named if isinstance(named, list) else [] if named is None else [named]

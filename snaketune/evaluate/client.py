@@ -4,10 +4,10 @@ import http.client
 import json
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from snaketune.config.evaluation import EvalConfig
 from snaketune.errors import UserError
 from snaketune.evaluate.records import ProblemSet, Reply, Request
 from snaketune.retries import TransientError, retry
@@ -88,11 +88,11 @@ class Client:
             + "Check that it serves this model, with the model's own tokenizer."
         )
 
-    def complete(self, request: Request, settings: Mapping[str, Any]) -> Reply:
+    def complete(self, request: Request, settings: EvalConfig) -> Reply:
         sampling = {
             "max_tokens": request.max_new_tokens,
-            "temperature": settings.get("temperature", 0),
-            "top_p": settings.get("top_p", 1),
+            "temperature": settings.temperature,
+            "top_p": settings.top_p if settings.temperature else 1,
             "seed": request.seed,
         }
         text, cut_off, prompt_tokens, tokens = self._ask(self._body(request) | sampling)

@@ -2,12 +2,11 @@
 
 import logging
 import sys
-from collections.abc import Mapping
-from typing import Any
 
 from snaketune.errors import UserError
 from snaketune.evaluate.journal import saved_replies
 from snaketune.evaluate.records import REPLIES, ProblemSet, Request, write_records
+from snaketune.evaluate.stages import Generate
 from snaketune.files import hash_json
 from snaketune.job import Job
 
@@ -17,29 +16,29 @@ log = logging.getLogger(__name__)
 BATCHES_IN_A_GROUP = 4
 
 
-def generate(job: Job) -> None:
-    problem_set = ProblemSet.read(job.inputs["problems"])
-    requests = make_requests(problem_set, job.settings)
+def generate(stage: Generate, job: Job) -> None:
+    problem_set = ProblemSet.read(stage.problems.path)
+    requests = make_requests(problem_set, stage)
     saved = saved_replies(job.state)
 
     def is_missing(request: Request) -> bool:
         return (request.problem, request.sample) not in saved
 
-    if "server" in job.settings:
+    if stage.uses_server:
         from snaketune.evaluate.server_backend import generate_on_server
 
         if missing := list(filter(is_missing, requests[job.part :: job.parts])):
-            generate_on_server(job, problem_set, missing)
+            generate_on_server(stage, job, problem_set, missing)
     else:
-        mine = group_requests(requests, job.settings["batch_size"])[job.part :: job.parts]
+        mine = group_requests(requests, stage.settings.batch_size)[job.part :: job.parts]
         if groups := [group for group in mine if any(map(is_missing, group))]:
             from snaketune.evaluate.local_backend import generate_locally
 
-            generate_locally(job, problem_set, groups)
+            generate_locally(stage, job, problem_set, groups)
 
 
-def gather(job: Job) -> None:
-    requests = make_requests(ProblemSet.read(job.inputs["problems"]), job.settings)
+def gather(stage: Generate, job: Job) -> None:
+    requests = make_requests(ProblemSet.read(stage.problems.path), stage)
     saved = saved_replies(job.state)
     keys = [(request.problem, request.sample) for request in requests]
     if missing := [key for key in keys if key not in saved]:
@@ -48,13 +47,15 @@ def gather(job: Job) -> None:
             "command again to generate them."
         )
     distinct = {(reply.problem, reply.text) for reply in saved.values()}
-    if job.settings.get("samples", 1) * len(distinct) == len(keys) > len(distinct):
+    if stage.settings.samples * len(distinct) == len(keys) > len(distinct):
         log.warning("All samples of each problem are alike. Does the server heed the temperature?")
     write_records(job.output / REPLIES, (saved[key] for key in keys))
 
 
-def make_requests(problem_set: ProblemSet, settings: Mapping[str, Any]) -> list[Request]:
+def make_requests(problem_set: ProblemSet, stage: Generate) -> list[Request]:
     """A request's seed follows from its prompt, so it does not matter which others there are."""
+    settings = stage.settings
+    seed = stage.seed if settings.temperature else None
     room = problem_set.context or sys.maxsize
     return [
         Request(
@@ -63,11 +64,11 @@ def make_requests(problem_set: ProblemSet, settings: Mapping[str, Any]) -> list[
             problem.prompt,
             problem.tokens,
             # 31 bits, which every server takes.
-            seed=int(hash_json([settings.get("seed"), problem.prompt, sample]), 16) % 2**31,
-            max_new_tokens=min(settings["max_new_tokens"], room - len(problem.tokens)),
+            seed=int(hash_json([seed, problem.prompt, sample]), 16) % 2**31,
+            max_new_tokens=min(settings.max_new_tokens, room - len(problem.tokens)),
         )
         for index, problem in enumerate(problem_set.problems)
-        for sample in range(settings.get("samples", 1))
+        for sample in range(settings.samples)
     ]
 
 

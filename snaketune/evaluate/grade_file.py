@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from snaketune.config.data import DataSource
 from snaketune.data.cells import text_of
 from snaketune.data.messages import THINK_OPEN
 from snaketune.data.row import BadRow, Number
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 def grade_file(
     path: Path, output: Path, workers: int, seconds: float, encoding: str | None = None
 ) -> None:
-    rows = list(Source(path, {"encoding": encoding}, verbatim=True).read(_case))
+    rows = list(
+        Source(path, DataSource(source=str(path), encoding=encoding), verbatim=True).read(_case)
+    )
     verdicts = judge_all([case for _, case in rows], workers, seconds)
     with replacing(output) as partial, partial.open("w", encoding="utf-8") as file:
         for (row, _), (outcome, answer) in zip(rows, verdicts, strict=True):

@@ -15,6 +15,7 @@ from snaketune.errors import UserError
 from snaketune.evaluate.decoding import Decoder
 from snaketune.evaluate.journal import Journal
 from snaketune.evaluate.records import ProblemSet, Reply, Request
+from snaketune.evaluate.stages import Generate
 from snaketune.job import Job
 from snaketune.models.loading import load_model
 from snaketune.processes import die_with_parent
@@ -24,15 +25,19 @@ from snaketune.progress import Progress
 _TOKENS_SEARCHED = 8
 
 
-def generate_locally(job: Job, problem_set: ProblemSet, groups: list[list[Request]]) -> None:
-    count = max(1, min(job.options["gpus"], len(groups)))
+def generate_locally(
+    stage: Generate, job: Job, problem_set: ProblemSet, groups: list[list[Request]]
+) -> None:
+    count = max(1, min(stage.gpus, len(groups)))
     if count == 1:
-        _generate_on_device(job, problem_set, groups, 0, 1)
+        _generate_on_device(stage, job, problem_set, groups, 0, 1)
         return
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(count, context, _start_worker, max_tasks_per_child=1) as pool:
         shares = [
-            pool.submit(_generate_on_device, job, problem_set, groups[index::count], index, count)
+            pool.submit(
+                _generate_on_device, stage, job, problem_set, groups[index::count], index, count
+            )
             for index in range(count)
         ]
         try:
@@ -51,12 +56,17 @@ def _start_worker() -> None:
 
 
 def _generate_on_device(
-    job: Job, problem_set: ProblemSet, groups: list[list[Request]], index: int, count: int
+    stage: Generate,
+    job: Job,
+    problem_set: ProblemSet,
+    groups: list[list[Request]],
+    index: int,
+    count: int,
 ) -> None:
-    settings, stop_text = job.settings, problem_set.stop_text
-    device = pick_device(job.options["device"], index)
+    settings, stop_text = stage.settings, problem_set.stop_text
+    device = pick_device(stage.device, index)
     torch.set_num_threads(max(1, job.cores // count))
-    tokenizer = Tokenizer(job.inputs["model"], settings["trust_remote_code"])
+    tokenizer = Tokenizer(stage.model.path, stage.trust_remote_code)
     stop_tokens = set(problem_set.stop_tokens)
 
     def has_ended(tokens: list[int]) -> bool:
@@ -72,10 +82,10 @@ def _generate_on_device(
 
     journal = Journal(job.state)
     try:
-        dtype = DTYPES[settings["precision"]]
-        model = load_model(job.inputs["model"], device, dtype, settings["trust_remote_code"])
-        sampling = settings.get("temperature", 0), settings.get("top_p", 1)
-        decoder = Decoder(model, settings["batch_size"], has_ended, *sampling)
+        dtype = DTYPES[stage.precision]
+        model = load_model(stage.model.path, device, dtype, stage.trust_remote_code)
+        sampling = settings.temperature, settings.top_p if settings.temperature else 1
+        decoder = Decoder(model, settings.batch_size, has_ended, *sampling)
         with Progress(f"generate on {device}", sum(map(len, groups)), "reply") as progress:
             for group in groups:
                 journal.add([as_reply(*done) for done in _with_progress(decoder, group, progress)])

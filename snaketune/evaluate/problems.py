@@ -1,9 +1,8 @@
 """The problems step: distinct prompts with checked gold answers, before any model runs."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from snaketune.config.data import DataSource
 from snaketune.data.chat import ChatFormat
 from snaketune.data.prompts import Prompt, read_prompts
 from snaketune.data.source import Source
@@ -18,10 +17,14 @@ _GIVE_GOLD = "Give it bare in an 'answer' column, after #### or in \\boxed{}"
 
 
 def build_problems(
-    chat: ChatFormat, path: Path, settings: Mapping[str, Any], workers: int = 1
+    chat: ChatFormat,
+    path: Path,
+    reading: DataSource | None = None,
+    instruction: str | None = None,
+    workers: int = 1,
 ) -> ProblemSet:
-    source = Source(path, settings["source"])
-    prompts = list(read_prompts(chat, source, settings["instruction"]))
+    source = Source(path, reading)
+    prompts = list(read_prompts(chat, source, instruction))
     golds = [gold_answer(each.question.answer, each.question.solution) for each in prompts]
     distinct = sorted({gold for gold in golds if gold})
     calls = [(gold,) for gold in distinct]

@@ -4,12 +4,12 @@ import logging
 import shlex
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.evaluate.stages import Generate
 from snaketune.images.container import in_the_image
 
 log = logging.getLogger(__name__)
@@ -35,17 +35,17 @@ kill -s KILL -- "-$1"
 """
 
 
-def server_command(settings: Mapping[str, Any], model: Path, port: int, gpus: int) -> list[str]:
-    command = settings["server"]["command"]
+def server_command(stage: Generate, model: Path, port: int) -> list[str]:
+    command = stage.settings.server.command
     if not command:
-        command = [*VLLM_COMMAND, "--dtype", _VLLM_DTYPES[settings["precision"]]]
-        command += ["--trust-remote-code"] * settings["trust_remote_code"]
+        command = [*VLLM_COMMAND, "--dtype", _VLLM_DTYPES[stage.precision]]
+        command += ["--trust-remote-code"] * stage.trust_remote_code
     # The folder goes last, since its name may hold anything.
     return [
         word.replace("{port}", str(port))
-        .replace("{gpus}", str(max(1, gpus)))
+        .replace("{gpus}", str(max(1, stage.gpus)))
         .replace("{model}", str(model))
-        for word in [*command, *settings["server"]["extra_args"]]
+        for word in [*command, *stage.settings.server.extra_args]
     ]
 
 

@@ -11,31 +11,34 @@ from snaketune.evaluate.client import Client
 from snaketune.evaluate.journal import Journal
 from snaketune.evaluate.records import ProblemSet, Reply, Request
 from snaketune.evaluate.server import server_command, serving
+from snaketune.evaluate.stages import Generate
 from snaketune.job import Job
 from snaketune.processes import free_ports
 from snaketune.progress import Progress
 
 
-def generate_on_server(job: Job, problem_set: ProblemSet, requests: list[Request]) -> None:
-    named, seconds = job.settings["server"], 60 * job.options["timeout_minutes"]
+def generate_on_server(
+    stage: Generate, job: Job, problem_set: ProblemSet, requests: list[Request]
+) -> None:
+    named, seconds = stage.endpoint, 60 * stage.settings.server.timeout_minutes
     server: AbstractContextManager[None] = nullcontext()
-    if "url" in named:
+    if named:
         key = os.environ.get("SNAKETUNE_API_KEY", "").strip()
-        client = Client(named["url"], named["model"], problem_set, seconds, key)
+        client = Client(named.url, named.model, problem_set, seconds, key)
     else:
-        model, port = job.inputs["model"].absolute(), free_ports(1)[0]
+        model, port = stage.model.path.absolute(), free_ports(1)[0]
         # Every user of the node can reach a loopback port.
         key = secrets.token_urlsafe(32)
         client = Client(f"http://127.0.0.1:{port}/v1", str(model), problem_set, seconds, key)
-        command = server_command(job.settings, model, port, job.options["gpus"])
+        command = server_command(stage, model, port)
         log_path = job.state / f"server-{job.part}.log"
         server = serving(command, key, client.is_ready, log_path, seconds)
     with server:
         client.agree_on_prompts(requests[0])
-        _ask_all(job, client, requests)
+        _ask_all(stage, job, client, requests)
 
 
-def _ask_all(job: Job, client: Client, requests: list[Request]) -> None:
+def _ask_all(stage: Generate, job: Job, client: Client, requests: list[Request]) -> None:
     """After a failure no new request is sent, but the replies under way are still saved."""
     waiting, has_failed = list(reversed(requests)), threading.Event()
     results: queue.Queue[Reply | Exception | None] = queue.Queue()
@@ -47,13 +50,13 @@ def _ask_all(job: Job, client: Client, requests: list[Request]) -> None:
             except IndexError:
                 break
             try:
-                results.put(client.complete(request, job.settings))
+                results.put(client.complete(request, stage.settings))
             except Exception as error:
                 has_failed.set()
                 results.put(error)
         results.put(None)
 
-    askers = min(job.options["concurrency"], len(requests))
+    askers = min(stage.settings.batch_size, len(requests))
     # Daemons, unlike an executor's threads, so that Ctrl-C does not wait for long replies.
     for _ in range(askers):
         threading.Thread(target=ask, daemon=True).start()
@@ -70,7 +73,6 @@ def _ask_all(job: Job, client: Client, requests: list[Request]) -> None:
                 errors.append(result)
     if errors and isinstance(errors[0], UserError):
         resumes = " The finished replies are saved, so the same command goes on from there."
-        is_ours = "url" not in job.settings["server"]
-        raise UserError(f"{errors[0]} Nothing was scored.{resumes * is_ours}")
+        raise UserError(f"{errors[0]} Nothing was scored.{resumes * (not stage.endpoint)}")
     if errors:
         raise errors[0]

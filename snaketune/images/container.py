@@ -109,9 +109,9 @@ class Container:
     def of_this_job(cls) -> Self | None:
         return cls(**json.loads(os.environ[VARIABLE])) if has_image() else None
 
-    def script(self, name: str, arguments: Sequence[str]) -> Command:
-        """One of scripts/, which takes the place of the calling process."""
-        program = self._python([f"{CODE}/scripts/{name}.py", *arguments])
+    def module(self, name: str, arguments: Sequence[str]) -> Command:
+        """One of our modules, which takes the place of the calling process."""
+        program = self._python(["-P", "-m", name, *arguments])
         return self._command(program, os.environ, {"PYTHONPATH": str(CODE)})
 
     def beside(self, program: Sequence[str]) -> Command:
@@ -208,9 +208,7 @@ class Container:
         if missing := [path for path in asked if not path.exists()]:
             raise UserError(f"cluster.mounts: {missing[0]} is not on {os.uname().nodename}.")
         mounts = mounts_for([work, work / "logs", scratch, _hub_cache(), *asked, *self._paths()])
-        code = [
-            Mount((ROOT / name).resolve(), CODE / name, True) for name in ("snaketune", "scripts")
-        ]
+        code = [Mount((ROOT / "snaketune").resolve(), CODE / "snaketune", True)]
         shown = [*mounts, *(_UNASKED if self.runtime == "apptainer" else ())]
         covers = covers_for_host_packages(shown, work, (scratch / "empty").resolve())
         return [*mounts, *dict.fromkeys(covers), *code]
@@ -222,7 +220,7 @@ class Container:
         yield from (Path(self.plan), plan.store, plan.store / step.product)
         for source in (step.inputs | step.tools).values():
             if isinstance(source, Local):
-                folder = Path(source.path)
+                folder = source.path
             else:
                 folder = Product(plan.store, source.product).output
             yield folder

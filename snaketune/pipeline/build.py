@@ -1,4 +1,9 @@
-"""The whole pipeline: which steps a config has, and how they feed each other."""
+"""The stages, joined into one run's pipeline.
+
+download ─► cast ────────┐
+   ├─► prepare ──────────┴► train ─► merge ─► generate ─► grade ─┬► compare ─► report, cards
+   └─► problems ──────────────── base model ─► generate ─► grade ─┘
+"""
 
 import os
 import time
@@ -8,18 +13,14 @@ from typing import Any
 
 from snaketune.config.schema import Config
 from snaketune.errors import UserError
-from snaketune.pipeline.data_steps import add_overlap, add_prepare, add_problems
-from snaketune.pipeline.evaluation_steps import add_evaluation
+from snaketune.pipeline import extensions
 from snaketune.pipeline.graph import Graph
-from snaketune.pipeline.image_steps import add_images
+from snaketune.pipeline.images import add_images
 from snaketune.pipeline.layout import check_layout
-from snaketune.pipeline.preflight_steps import add_preflight
-from snaketune.pipeline.report_steps import add_cards, add_report
 from snaketune.pipeline.sources import Model, Sources
-from snaketune.pipeline.train_steps import add_train, resolve_lora
-from snaketune.pipeline.weight_steps import add_cast, add_merges
+from snaketune.pipeline.wiring import Wiring
 from snaketune.store.plan import Plan
-from snaketune.store.step import Made
+from snaketune.train.start import resolve_lora
 
 
 @dataclass(frozen=True)
@@ -36,40 +37,31 @@ def build_pipeline(config: Config, envs: Path) -> Pipeline:
     store = Path(config.store).expanduser().absolute()
     if store.exists() and not store.is_dir():
         raise UserError(f"store: {store} is a file. Name a folder.")
-    graph = Graph()
+    graph = Graph(config.cluster)
     sources = Sources(graph, store)
-
     model = sources.model(config.model)
     check_layout(config, model.config)
-    bf16 = add_cast(graph, config, model)
-    prepare = add_prepare(graph, config, sources, model)
-    problems = add_problems(graph, config, sources, model)
-    train = add_train(graph, config, store, envs, model, bf16, prepare)
-    merge = add_merges(graph, config, model, train)
+
+    add = Wiring(graph, config, sources, model, store)
+    bf16 = add.cast()
+    samples = add.prepare()
+    problems = add.problems()
+    train = add.train(bf16, samples, envs)
+    merge = add.merges(train)
+    overlap = add.overlap(train)
     # Like is scored against like: an fp8 export against the fp8 original.
     base = model.weights if config.merge.dtype == "fp8" else bf16
-    overlap = add_overlap(graph, config, sources, model, train, store)
-    run = {"prepare": prepare, "overlap": overlap, "train": train, "merge": merge}
-    compare = add_evaluation(graph, config, base, problems, run)
-    add_preflight(graph, config, train)
-    add_images(graph, config, store, envs.parent)
+    grades = add.scores({"base": base, "tuned": merge.output()} | add.checkpoints(train), problems)
+    compare = add.compare(samples, overlap, train, merge, grades, problems)
+    add.preflight(train)
+    extensions.join_all(graph, config)
+    add_images(graph, store, envs.parent)
     resolved = _resolved(config, model, sources)
-    add_report(graph, resolved, compare)
-    add_cards(graph, resolved, compare)
+    add.pages(resolved, compare, train)
 
-    if not model.is_fp8:
-        _pass_through_cast(graph, model)
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     plan = Plan(run_id, store, resolved, graph.steps, graph.links, graph.with_cards)
     return Pipeline(graph, plan, model=model)
-
-
-def _pass_through_cast(graph: Graph, model: Model) -> None:
-    """With nothing to cast, the target still fetches the model, and a redo still reaches on."""
-    readers = (step for step in graph.steps.values() if step.inputs.get("model") == model.weights)
-    graph.skipped["cast"] += [step.product for step in readers]
-    if isinstance(model.weights, Made):
-        graph.stand_ins["cast"] = [model.weights.product]
 
 
 def _resolved(config: Config, model: Model, sources: Sources) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Changes:
             if earlier["made_from"].get(role) == source.identity:
                 continue
             if isinstance(source, Local):
-                own.append(f"{Path(source.path).name} has other content")
+                own.append(f"{source.path.name} has other content")
             else:
                 followed.append(self._plan.steps[source.product].name)
         own += [f"without {role}" for role in earlier["made_from"] if role not in step.inputs]

@@ -10,6 +10,7 @@ from snaketune.pipeline.sources import Model
 from snaketune.store.step import Step
 from snaketune.train.memory import GIB, USABLE_SHARE, Memory
 from snaketune.train.spec import Layout, Spec
+from snaketune.train.stages import Train
 
 # Hopper cards, in GiB as CUDA reports them.
 CARDS = {"h100": 79.2, "h200": 139.8}
@@ -21,7 +22,8 @@ def describe_memory(
     step: Step, model: Model, cards: dict[str, float], longest: int
 ) -> Iterator[str]:
     paths = dict.fromkeys(("model", "train", "validation"), Path())
-    spec = Spec.from_job(Job(paths, step.settings, step.options, Path(), Path()))
+    stage = Train.model_validate(step.fields)
+    spec = Spec.from_job(stage.as_job(Job(paths, Path(), Path())))
     divided = {
         key: size for key, size in vars(spec.parallel).items() if size != getattr(_WHOLE, key)
     }

@@ -2,7 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
+from snaketune.config.cluster import ClusterConfig
+from snaketune.stage import Stage
 from snaketune.store.plan import Links
 from snaketune.store.step import Input, Local, Made, Step
 
@@ -13,7 +17,8 @@ TARGETS = (
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, cluster: ClusterConfig | None = None) -> None:
+        self.cluster = cluster or ClusterConfig()
         self.steps: dict[str, Step] = {}
         """By product, each after its inputs."""
         self.members: dict[str, list[str]] = {target: [] for target in TARGETS}
@@ -24,15 +29,35 @@ class Graph:
         self.links: Links = {}
         self.with_cards: Links = {}
         self._goals_of_runs: dict[str, list[str]] = {}
+        self._passed_through: dict[str, Input] = {}
 
-    def add(self, target: str | None, step: Step) -> Step:
-        """Add a step. One that would make the same product as an earlier one is that one."""
+    def add(self, stage: Stage, *label: str, target: str | None = None, **changes: Any) -> Step:
+        """`label` tells it from others of its kind, and `changes` are to the fields of `Step`."""
+        parts = getattr(self.cluster.stages, str(stage.resources)).jobs if stage.sharded else 1
+        step = replace(stage.step(self.name(stage.kind, *label)), parts=parts, **changes)
+        return self.add_step(stage.target if target is None else target, step)
+
+    def add_step(self, target: str | None, step: Step) -> Step:
+        """One that would make the same product as an earlier one is that one."""
         step = self.steps.setdefault(step.product, step)
         if target:
             self.members[target].append(step.product)
         if any(isinstance(source, Local) for source in step.inputs.values()):
             self.skipped["download"].append(step.product)
+        for skipped, model in self._passed_through.items():
+            if step.inputs.get("model") == model:
+                self.skipped[skipped].append(step.product)
         return step
+
+    def skip(self, target: str, model: Input) -> None:
+        """With nothing to do, the target still fetches the model, and a redo still reaches on."""
+        self._passed_through[target] = model
+        if isinstance(model, Made):
+            self.stand_ins[target] = [model.product]
+
+    def output_of(self, link: str) -> Made:
+        """What a name in the results folder shows, such as `merged`."""
+        return Made(*self.links[link])
 
     def take_targets(self, run: "Graph") -> None:
         """Make each target cover a run of the sweep too. Its steps must be here already."""
@@ -53,9 +78,10 @@ class Graph:
         candidates = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 3)))
         return next(name for name in candidates if name not in taken)
 
-    def link(self, name: str, step: Step, path: str = "") -> None:
+    def link(self, name: str, step: Step, path: str = "") -> Step:
         """Show a step's output, or one path in it, in the results folder."""
         self.links[name] = (step.product, path)
+        return step
 
     def goals(self, target: str) -> list[str]:
         """A target's last products. Its earlier ones may be deleted once these are built."""

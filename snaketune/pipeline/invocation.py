@@ -17,17 +17,19 @@ from snaketune.config.work_folder import work_folder_runs
 from snaketune.errors import UserError
 from snaketune.files import hash_json, read_json, write_text
 from snaketune.images.recipe import read_pins
-from snaketune.pipeline.commands import Call, shell_command
-from snaketune.pipeline.evaluation_steps import check_checkpoints_were_kept
+from snaketune.pipeline.commands import job_command, step_script
 from snaketune.pipeline.graph import Graph
 from snaketune.pipeline.migration import migrate
 from snaketune.pipeline.results import Results
 from snaketune.pipeline.schedule import Request, schedule
 from snaketune.pipeline.sweep import build_runs
+from snaketune.stage import Stage
 from snaketune.store.claims import RUNS, claim, own_folder_id
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
+from snaketune.store.step import Made
 from snaketune.store.survey import Survey
+from snaketune.weights.lora.kept_checkpoint import find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +75,7 @@ class Invocation:
             survey = Survey(self._plan)
             schedule(graph, self._plan, request, survey)
             self._explain_repairs()
-            check_checkpoints_were_kept(self._plan)
+            self._check_checkpoints_were_kept()
             folders = [Results(self._plan, survey, shown) for shown in self._plan.folders]
             for results in folders:
                 results.check_replaceable()
@@ -94,6 +96,13 @@ class Invocation:
     def _running(self, graph: Graph, run: Folder) -> list[str]:
         names = (graph.steps[product].name for product in graph.ancestors(run.products))
         return sorted(name for name in names if name in self._plan.waits)
+
+    def _check_checkpoints_were_kept(self) -> None:
+        """Where training is over, a missing checkpoint shows before any job is queued."""
+        plan = self._plan
+        for step in map(plan.step, plan.waits):
+            if step.kind == "checkpoint" and not plan.waits[step.name]:
+                find_checkpoint(Product(plan.store, step.parents[0]).state, step.settings["step"])
 
     def _explain_repairs(self) -> None:
         for step in map(self._plan.step, self._plan.waits):
@@ -129,8 +138,12 @@ class Invocation:
     def log_file(self, step: str = "{step}", part: int | str = "{part}") -> str:
         return f"logs/{self._plan.run}/{step}.{part}.log"
 
-    def markers_before(self, step: str) -> list[str]:
-        return self._markers(self._plan.waits[step])
+    def markers_before(self, name: str, field: str | None) -> list[str]:
+        """Of the running steps that make one field's inputs, or of the others that it waits for."""
+        plan, step = self._plan, self._plan.step(name)
+        sources = Stage.of(step).inputs(field).values()
+        makers = {plan.steps[each.product].name for each in sources if isinstance(each, Made)}
+        return self._markers([each for each in plan.waits[name] if (each in makers) == bool(field)])
 
     def last_markers(self) -> list[str]:
         awaited = {name for names in self._plan.waits.values() for name in names}
@@ -144,25 +157,20 @@ class Invocation:
         steps = map(self._plan.step, names)
         return [self.marker(s.kind, s.name, part) for s in steps for part in range(s.parts)]
 
-    def is_local(self, stage: str) -> bool:
-        return bool(self._cluster.stage(stage).local)
+    def is_local(self, stage: type[Stage]) -> bool:
+        return not stage.resources or bool(self._cluster.stage(stage.resources).local)
 
-    def resources(self, stage: str) -> dict[str, str | int]:
-        return slurm_resources(self._cluster, stage)
+    def resources(self, stage: type[Stage]) -> dict[str, str | int]:
+        return slurm_resources(self._cluster, stage.resources) if stage.resources else {}
 
-    def command(
-        self,
-        script: str,
-        stage: str | None,
-        step: str | None,
-        part: str | None,
-        python: str,
-        threads: int,
-        submitted: bool,
-    ) -> str:
-        job = Call(script, stage, step, part, threads, submitted)
-        log_file = self.log_file(step, part) if step and part else None
-        return shell_command(self._root, self._plan, self._plan_file, python, job, log_file)
+    def link_command(self, python: str) -> str:
+        return job_command(self._root, python, self._plan_file)
+
+    def command(self, python: str, name: str, part: str, threads: int, submitted: bool) -> str:
+        flags = ("--step", name, "--part", part, "--log", self.log_file(name, part))
+        command = job_command(self._root, python, self._plan_file, *flags)
+        step = self._plan.step(name)
+        return step_script(self._plan, self._plan_file, step, command, threads, submitted)
 
     def conda_environment(self) -> str:
         """envs/main.txt in the form that `--sdm conda` needs."""

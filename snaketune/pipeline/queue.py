@@ -10,7 +10,7 @@ from snaketune.errors import UserError
 from snaketune.files import read_json
 from snaketune.store.claims import RUNS, read_claims
 from snaketune.store.product import Product
-from snaketune.store.step import Step
+from snaketune.store.step import STEPS
 
 _PRODUCT = re.compile(r"([a-z]+-[0-9a-f]{20})-\w+$")
 
@@ -34,6 +34,6 @@ def used_by_jobs(store: Path) -> set[str]:
     folders = {claim.work_folder(store) for claim in read_claims(store).values()}
     for file in (file for folder in folders for file in (folder / RUNS).glob("*/plan.json")):
         with suppress(UserError, OSError):
-            steps = map(Step.from_json, read_json(file)["steps"])
+            steps = STEPS.validate_python(read_json(file)["steps"])
             read.update(need for step in steps if step.product in built for need in step.needs)
     return built | read

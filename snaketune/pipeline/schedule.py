@@ -55,12 +55,12 @@ def _goals(graph: Graph, rule: str) -> list[str]:
 
 
 def _products(graph: Graph, rules: Collection[str]) -> set[str]:
-    """The products of stage targets, or of working rules, whose names start with their kind."""
+    """The products of stage targets, or of working rules, which come as `kind:KIND`."""
     found: set[str] = set()
     for rule in rules:
         if rule in TARGETS:
             found.update(graph.members[rule], graph.skipped.get(rule, ()))
         else:
-            kind = rule.partition("_")[0]
+            kind = rule.removeprefix("kind:")
             found.update(product for product, step in graph.steps.items() if step.kind == kind)
     return found

@@ -16,13 +16,12 @@ from snaketune.errors import UserError, did_you_mean
 from snaketune.pipeline.graph import Graph
 from snaketune.sources import lock, model_files
 from snaketune.sources.dataset_files import folder_files
+from snaketune.sources.stages import BuiltinDownload, HubDownload
 from snaketune.store.local import describe_local, visible_files
-from snaketune.store.step import Input, Made, Step
+from snaketune.store.step import Input, Made
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.side_files import companion_files, tokenizer_files
 
-DOWNLOAD_VERSION = 1
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|gz|txt|safetensors)$", re.IGNORECASE)
 
 
@@ -47,7 +46,7 @@ class Sources:
     def model(self, model: ModelConfig) -> Model:
         key = "model.source"
         if name := catalogue.named(model.source, catalogue.MODELS, key):
-            made = self._builtin("model", name, None, catalogue.MODELS[name])
+            made = self._builtin("model", name, None)
             return Model(made, made, catalogue.model_config(), is_fp8=True)
         allowed = list if model.trust_remote_code else model_files.without_code
         if folder := local_path(model.source, key):
@@ -72,7 +71,7 @@ class Sources:
                 raise UserError(
                     f"{key}: there is no split '{split}'. {did_you_mean(split, SPLITS)}"
                 )
-            return self._builtin(label, name, split, catalogue.DATA[name])
+            return self._builtin(label, name, split)
         if path := local_path(data.source, key):
             return self._local_data(key, path, data, default_split)
         entry = lock.locked_dataset(data.source, data.revision, data.config, split)
@@ -111,22 +110,14 @@ class Sources:
         return Model(weights, tokenizer, config, is_fp8, companions=companions)
 
     def _download(self, label: str, entry: lock.Entry, names: list[str]) -> Made:
-        # Keyed by content, so that a commit which only edits the README changes nothing.
-        settings = {"files": {name: entry["files"][name] for name in names}}
-        repo = {"id": entry["id"], "type": entry["type"], "revision": entry["commit"]}
-        return self._add(label, settings, {"repo": repo})
+        files = {name: entry["files"][name] for name in names}
+        stage = HubDownload(
+            files=files, repo_id=entry["id"], repo_type=entry["type"], commit=entry["commit"]
+        )
+        return self._graph.add(stage, label).output()
 
-    def _builtin(self, label: str, name: str, split: str | None, version: int) -> Made:
-        return self._add(label, {"builtin": name, "split": split, "version": version}, {})
-
-    def _add(self, label: str, settings: dict[str, Any], options: dict[str, Any]) -> Made:
-        name = self._graph.name("download", label)
-        step = Step(name, "download", DOWNLOAD_VERSION, settings, {}, options)
-        return self._graph.add("download", step).output()
-
-
-def hub_id(source: str) -> str | None:
-    return source if _HUB_ID.fullmatch(source) and not Path(source).exists() else None
+    def _builtin(self, label: str, name: str, split: str | None) -> Made:
+        return self._graph.add(BuiltinDownload(builtin=name, split=split), label).output()
 
 
 def local_path(source: str, key: str) -> Path | None:
@@ -134,7 +125,7 @@ def local_path(source: str, key: str) -> Path | None:
     path = Path(os.path.expanduser(source))  # noqa: PTH111, since Path raises for an unknown user
     if path.exists():
         return path
-    if _HUB_ID.fullmatch(source) and not _FILE_ENDING.search(source):
+    if model_files.HUB_ID.fullmatch(source) and not _FILE_ENDING.search(source):
         return None
     hint = "Paths are relative to the folder that snakemake runs in."
     if address := re.match(r"https?://huggingface\.co/(?:datasets/)?([^/]+/[^/?#]+)", source):

@@ -10,12 +10,10 @@ from snaketune.config.runs import Runs
 from snaketune.errors import UserError
 from snaketune.pipeline.build import Pipeline, build_pipeline
 from snaketune.pipeline.graph import Graph
+from snaketune.report.stages import Sweep
 from snaketune.store.claims import RESULTS
 from snaketune.store.plan import Plan
-from snaketune.store.step import Input, Step
-
-SWEEP_VERSION = 1
-SWEEP_REVISION = 2
+from snaketune.store.step import Input
 
 
 def build_runs(runs: Runs, envs: Path) -> Pipeline:
@@ -91,20 +89,10 @@ def _add_comparison(
         compare = pipeline.plan.step("compare")
         inputs[f"{number}/compare"] = compare.output()
         inputs |= {
-            f"{number}/{role}": source
-            for role, source in compare.inputs.items()
-            if role.startswith(("tuned/", "problems/"))
+            f"{number}/{k}": v for k, v in compare.inputs_under("tuned/", "problems/").items()
         }
         settings = dict(flat(variants[label]))
         runs.append({"label": label, "name": pipeline.plan.config["name"], "settings": settings})
-    step = Step(
-        "sweep",
-        "sweep",
-        SWEEP_VERSION,
-        {"name": name, "runs": runs},
-        inputs,
-        revision=SWEEP_REVISION,
-    )
-    graph.add("report", step)
+    step = graph.add(Sweep(results=inputs, name=name, runs=runs))
     for file in ("report.html", "sweep.json"):
         graph.link(file, step, file)

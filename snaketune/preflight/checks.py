@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from snaketune.cluster.failures import SharedError
-from snaketune.cluster.oversight import Oversight
+from snaketune.config.supervision import Supervision
 from snaketune.files import write_json
 from snaketune.preflight import figures, nccl_log
 from snaketune.preflight.facts import describe_rank
@@ -38,7 +38,7 @@ FILE_SECONDS = 15
 @dataclass
 class Preflight:
     device: torch.device
-    oversight: Oversight
+    supervision: Supervision
     nodes: int
     logs: Path
     output: Path
@@ -74,14 +74,14 @@ class Preflight:
             text = path.read_text(errors="replace") if path.exists() else ""
             me.transport = nccl_log.Transport.read(text, os.environ)
         # Nodes that chose different networks hang or fail, and their logs say why.
-        self._check(lambda ranks: judge_transport(ranks, self.oversight.network))
+        self._check(lambda ranks: judge_transport(ranks, self.supervision.network))
         self._stop_on(trouble)
 
         def measure() -> None:
             self._stop_on(self._in_time(lambda: self._measure(network)))
 
         measure()
-        self._check(lambda ranks: judge_bandwidth(ranks, self.oversight), measure)
+        self._check(lambda ranks: judge_bandwidth(ranks, self.supervision), measure)
         network.close()
 
     def _measure(self, network: Network) -> None:
@@ -124,7 +124,7 @@ class Preflight:
             again()
             findings = meet(self._me, judge, ARRIVAL_SECONDS)
         faults = list(dict.fromkeys(finding.text for finding in findings if finding.is_fault))
-        if faults and self.oversight.preflight == "enforce":
+        if faults and self.supervision.preflight == "enforce":
             advice = "To train all the same, set cluster.preflight: warn."
             raise SharedError("\n".join(["Preflight failed:", *faults, advice]))
         self._warnings += dict.fromkeys(finding.text for finding in findings)

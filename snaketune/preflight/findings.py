@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from snaketune.cluster.oversight import Oversight
+from snaketune.config.supervision import Supervision
 from snaketune.preflight.nccl_log import Transport
 
 # Shares of the median. CPUs are shared and links cross switches, so both vary more than GPUs.
@@ -97,7 +97,7 @@ def judge_transport(ranks: list[Rank], network: str | None) -> list[Finding]:
     return found + _shared_memory(ranks)
 
 
-def judge_bandwidth(ranks: list[Rank], oversight: Oversight) -> list[Finding]:
+def judge_bandwidth(ranks: list[Rank], supervision: Supervision) -> list[Finding]:
     """Rates differ with a GPU's place on its bus, so its peers are those in the same place."""
     found = []
     per_node = len(ranks) // (ranks[-1].node + 1)
@@ -112,7 +112,10 @@ def judge_bandwidth(ranks: list[Rank], oversight: Oversight) -> list[Finding]:
             text += f" {usual:.3g}. Check `nvidia-smi topo -m` there. {_avoid(rank)}"
             # While it outruns the network, it holds little up.
             found.append(Finding(text, bool(rank.gpu) and rate < (rank.across_nodes or 0)))
-    least, rates = oversight.min_all_reduce_gb_per_s, [r.all_reduce for r in ranks if r.all_reduce]
+    least, rates = (
+        supervision.min_all_reduce_gb_per_s,
+        [r.all_reduce for r in ranks if r.all_reduce],
+    )
     if least and rates and min(rates) < least:
         found.append(
             Finding(

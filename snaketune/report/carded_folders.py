@@ -8,15 +8,15 @@ The rest are copies, since people edit them, and an edit through a link would un
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from snaketune.data.stop_tokens import GENERATION_CONFIG
 from snaketune.files import PARTIAL_SUFFIX, read_json, write_json, write_text
-from snaketune.job import Job
 from snaketune.report.cards import hub_id, model_card
 from snaketune.report.findings import read_metrics
-from snaketune.store.inputs import product_behind
+from snaketune.store.product import Product
 from snaketune.weights.formats import ADAPTER_CONFIG
 
 log = logging.getLogger(__name__)
@@ -26,38 +26,37 @@ CARD = "README.md"
 _SETTINGS = f"adapter/{ADAPTER_CONFIG}"
 
 
-def write_folders(job: Job) -> None:
-    metrics = read_metrics(job.inputs["compare"] / "metrics.json")
+def write_folders(inputs: Mapping[str, Path], config: dict[str, Any], output: Path) -> None:
+    metrics = read_metrics(inputs["compare"] / "metrics.json")
     are_hard = []
-    for name, source, _ in _sealed_files(job):
+    for name, source, _ in _sealed_files(inputs):
         if source.suffix == ".safetensors":
-            are_hard.append(_link(source, job.output / name))
+            are_hard.append(_link(source, output / name))
         else:
-            _copy(source, job.output / name)
+            _copy(source, output / name)
     if not all(are_hard):
         log.warning(
             "The store's file system made no hard links, so adapter/ and merged/ hold symbolic "
             "ones. Copy them with `cp -rL`."
         )
-    config = job.options["config"]
     # The adapter may have been trained under another name for the same weights.
     base = {"base_model_name_or_path": hub_id(config["model"])}
-    write_json(job.output / _SETTINGS, read_json(job.output / _SETTINGS) | base)
-    generation = job.output / "merged" / GENERATION_CONFIG
+    write_json(output / _SETTINGS, read_json(output / _SETTINGS) | base)
+    generation = output / "merged" / GENERATION_CONFIG
     stop_tokens = read_json(generation).get("eos_token_id") if generation.exists() else None
     for folder in FOLDERS:
-        write_text(job.output / folder / CARD, model_card(folder, config, metrics, stop_tokens))
+        write_text(output / folder / CARD, model_card(folder, config, metrics, stop_tokens))
 
 
-def known_hashes(job: Job) -> dict[str, str]:
+def known_hashes(inputs: Mapping[str, Path]) -> dict[str, str]:
     """So that sealing neither reads the whole model again nor vouches for an edited copy."""
-    return {name: digest for name, _, digest in _sealed_files(job) if name != _SETTINGS}
+    return {name: digest for name, _, digest in _sealed_files(inputs) if name != _SETTINGS}
 
 
-def _sealed_files(job: Job) -> Iterator[tuple[str, Path, str]]:
+def _sealed_files(inputs: Mapping[str, Path]) -> Iterator[tuple[str, Path, str]]:
     """Each file's name here, its place in its own product, and its hash."""
     for folder in FOLDERS:
-        product, root = product_behind(job, folder), job.inputs[folder]
+        product, root = Product.holding(inputs[folder]), inputs[folder]
         for name, entry in (product.sealed_as() or {})["files"].items():
             source = product.output / name
             if source.is_relative_to(root) and source != root / CARD:

@@ -1,21 +1,22 @@
 """A run's report.html."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from snaketune.config.data import DataConfig
 from snaketune.files import read_json
-from snaketune.job import Job
 from snaketune.preflight import figures
 from snaketune.report import findings
 from snaketune.report.chart import Chart, chart, column
 from snaketune.report.costs import Cost, stage_costs
 from snaketune.report.problems import MOST_SAMPLES, Packed, pack_problems
 from snaketune.report.templating import render
-from snaketune.store.inputs import product_behind, product_named
+from snaketune.store.product import Product
 
 _SMALL_PLOTS = {
     "lr": "Learning rate",
@@ -41,24 +42,24 @@ class Run:
     training_manifest: dict[str, Any] | None = None
 
 
-def read_run(job: Job) -> Run:
-    metrics = findings.read_metrics(job.inputs["compare"] / "metrics.json")
-    training, products = job.inputs["train"], job.options["products"]
+def read_run(inputs: Mapping[str, Path], config: dict[str, Any], products: dict[str, str]) -> Run:
+    metrics = findings.read_metrics(inputs["compare"] / "metrics.json")
+    training, trained = inputs["train"], Product.holding(inputs["train"])
     rows = (training / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
     preflight = training / figures.FILE
     return Run(
-        job.settings["name"],
+        config["name"],
         metrics,
-        job.options["config"],
+        config,
         [json.loads(row) for row in rows],
         read_json(preflight) if preflight.exists() else None,
         stage_costs(
-            {name: product_named(job, product) for name, product in products.items()},
+            {name: Product(trained.store, product) for name, product in products.items()},
             found_a_gpu=metrics["training"]["device"] != "cpu",
         ),
-        pack_problems(job.inputs, metrics["sets"]),
+        pack_problems(inputs, metrics["sets"]),
         products,
-        product_behind(job, "train").manifest(),
+        trained.sealed_as(),
     )
 
 

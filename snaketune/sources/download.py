@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 PARALLEL_FILES = 8
 
 
-class Download:
+class Downloader:
     def __init__(self, repo: hub.Repo, files: hub.Listing, output: Path, state: Path) -> None:
         if outside := [name for name in files if not is_inside(name)]:
             raise UserError(f"The file list of {repo} points outside its folder: {outside[0]}")

@@ -1,7 +1,9 @@
 """Which of a repository's files a model needs."""
 
 import json
+import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
@@ -9,7 +11,12 @@ from snaketune.files import is_inside
 from snaketune.weights.formats import ADAPTER_CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE
 from snaketune.weights.side_files import tokenizer_files
 
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 ReadFile = Callable[[str], bytes]
+
+
+def hub_id(source: str) -> str | None:
+    return source if HUB_ID.fullmatch(source) and not Path(source).exists() else None
 
 
 def model_files(names: Collection[str], read: ReadFile, where: str) -> list[str]:

@@ -15,11 +15,10 @@ from snaketune.job import Job
 
 FORMAT = 1
 REFRESH_SECONDS = 15
-_LAYOUT_OPTIONS = ("device", "gpus", "nodes", "ranks_per_node")
 
 
 @contextmanager
-def recording(folder: Path, run: str, job: Job) -> Iterator[None]:
+def recording(folder: Path, run: str, job: Job, layout: dict[str, Any]) -> Iterator[None]:
     """Keep the record fresh while the block runs, so that a killed job's time is known too."""
     path = folder / f"{time.time_ns()}-{job.part}.json"
     began = time.monotonic()
@@ -31,7 +30,7 @@ def recording(folder: Path, run: str, job: Job) -> Iterator[None]:
         "pid": os.getpid(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "cores": job.cores,
-        "layout": {name: job.options[name] for name in _LAYOUT_OPTIONS if name in job.options},
+        "layout": layout,
         "started": time.time(),
     }
 

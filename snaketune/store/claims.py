@@ -66,7 +66,7 @@ def claim(plan: Plan, results: Iterable[str]) -> ExitStack:
     """
     store, here = plan.store.resolve(), Path.cwd()
     sources = (source for step in plan.steps.values() for source in step.inputs.values())
-    paths = [Path(source.path) for source in sources if isinstance(source, Local)]
+    paths = [source.path for source in sources if isinstance(source, Local)]
     paths += _named_images(plan.config.get("cluster"))
     ours = Claim(
         folder=os.path.relpath(here, store) if store.is_relative_to(here) else str(here),

@@ -14,15 +14,15 @@ def describe_local(path: Path, store: Path, files: list[str] | None = None) -> L
     if path.is_file():
         # The ending tells a reader the format; the rest of the name changes nothing.
         ending = path.suffixes[-2:] if path.suffix.lower() == ".gz" else [path.suffix]
-        return Local(str(path), hash_json(["".join(ending).lower(), _hash(path, store)]))
+        return Local(path, hash_json(["".join(ending).lower(), _hash(path, store)]))
     names = visible_files(path) if files is None else files
     with ThreadPoolExecutor(8) as pool:
         hashes = pool.map(lambda name: _hash(path / name, store), names)
-        return Local(str(path), hash_json(dict(zip(names, hashes, strict=True))), files)
+        return Local(path, hash_json(dict(zip(names, hashes, strict=True))), files)
 
 
 def check_unchanged(source: Local, store: Path) -> None:
-    if describe_local(Path(source.path), store, source.files).digest != source.digest:
+    if describe_local(source.path, store, source.files).digest != source.digest:
         raise UserError(
             f"{source.path} has changed since this run was planned. "
             "Run the same command again to use its new content."

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from snaketune.files import read_json, write_json
-from snaketune.store.step import Step
+from snaketune.store.step import STEPS, Step
 
 Links = dict[str, tuple[str, str]]
 """Names in a results folder, each with its product and its path in that product's output."""
@@ -53,13 +53,13 @@ class Plan:
         return next(step for step in self.steps.values() if step.name == name)
 
     def write(self, path: Path) -> None:
-        steps = [step.to_json() for step in self.steps.values()]
+        steps = STEPS.dump_python(list(self.steps.values()), mode="json")
         runs = [vars(run) for run in self.runs]
         write_json(path, vars(self) | {"store": str(self.store), "steps": steps, "runs": runs})
 
     @classmethod
     def read(cls, path: Path) -> Self:
         fields = read_json(path)
-        steps = {step.product: step for step in map(Step.from_json, fields["steps"])}
+        steps = {step.product: step for step in STEPS.validate_python(fields["steps"])}
         runs = [Folder(**run) for run in fields.get("runs", [])]
         return cls(**fields | {"store": Path(fields["store"]), "steps": steps, "runs": runs})

@@ -40,6 +40,13 @@ class Product:
         self.stamp_path = self.folder / "stamp.json"
         self.attempts_folder = self.folder / "attempts"
 
+    @classmethod
+    def holding(cls, path: Path) -> "Product":
+        """The one whose output is, or has, this path."""
+        places = (each.parent for each in (path, *path.parents) if each.name == "output")
+        folder = next(places)
+        return cls(folder.parent, folder.name)
+
     def lock(self, role: str, shared: bool = False) -> Lock:
         """Outside the folder, which may be moved while the lock is held."""
         return Lock(self.store / ".locks" / f"{self.name}.{role}", shared)

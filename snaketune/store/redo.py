@@ -6,8 +6,7 @@ from snaketune.store.product import Product
 
 def with_redo_advice(message: str, plan: Plan) -> str:
     """Only once the redo has begun: before that, leaving the flag out would redo nothing."""
-    # Preflight is redone without being asked.
-    asked = (name for name in plan.redo if plan.steps[name].kind != "preflight")
+    asked = (name for name in plan.redo if plan.steps[name].reusable)
     stamps = (Product(plan.store, name).stamp() or {} for name in asked)
     if any(stamp.get("redone_by") == plan.run for stamp in stamps):
         return (

@@ -1,6 +1,5 @@
 """Run one part of a planned step: lock, check again, work, seal."""
 
-import argparse
 import logging
 import shutil
 from contextlib import ExitStack, suppress
@@ -22,19 +21,19 @@ from snaketune.store.views import make_view, with_own_paths
 log = logging.getLogger(__name__)
 
 
-def run_step(arguments: list[str], work: Work, finish: Finish | None) -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--plan", type=Path, required=True)
-    parser.add_argument("--step", required=True)
-    parser.add_argument("--part", type=int, default=0)
-    parser.add_argument("--cores", type=int, default=1)
-    parser.add_argument("--log", type=Path)
-    args = parser.parse_args(arguments)
-    plan = Plan.read(args.plan)
-    if args.log:
-        _log_to(args.log)
+def run_step(
+    plan: Plan,
+    step: Step,
+    work: Work,
+    finish: Finish | None = None,
+    part: int = 0,
+    cores: int = 1,
+    log_link: Path | None = None,
+) -> None:
+    if log_link:
+        _log_to(log_link)
     try:
-        _Run(plan, plan.step(args.step), args.part).run(work, finish, args.cores, args.log)
+        _Run(plan, step, part).run(work, finish, cores, log_link)
     except UserError as error:
         raise UserError(with_redo_advice(str(error), plan)) from None
 
@@ -74,17 +73,9 @@ class _Run:
             _log_to(lasting_log)
             if log_link:
                 replace_link(log_link, lasting_log)
-            job = Job(
-                paths,
-                self.step.settings,
-                self.step.options,
-                self.product.output,
-                self.product.state,
-                cores,
-                self.part,
-                self.step.parts,
-            )
-            held.enter_context(recording(self.product.attempts_folder, self.plan.run, job))
+            product, step = self.product, self.step
+            job = Job(paths, product.output, product.state, cores, self.part, step.parts)
+            held.enter_context(recording(product.attempts_folder, self.plan.run, job, step.layout))
             self._check_local_inputs()
             try:
                 work(job)

@@ -1,8 +1,11 @@
 """A step, its inputs, and the key that follows from them."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from snaketune.files import hash_json
 
@@ -15,6 +18,8 @@ class Made:
     folder: str = ""
     only: str = ""
     """The one folder in it that is read. It is outside the key, so narrowing orphans nothing."""
+    path: Path = Path()
+    """Set in the job that reads it."""
 
     @property
     def identity(self) -> str:
@@ -34,7 +39,7 @@ class Made:
 class Local:
     """A user's file or folder, known by its content."""
 
-    path: str
+    path: Path
     digest: str
     files: list[str] | None = None
     """The files of a folder that count. By default all that are not hidden."""
@@ -61,7 +66,8 @@ class Step:
     """Raised by hand for a new meaning. It is in the key, so all followers get new keys too."""
     settings: dict[str, Any]
     inputs: dict[str, Input]
-    options: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)
+    """The devices that its jobs have."""
     tools: dict[str, Made] = field(default_factory=dict)
     """What the job needs and the key need not name: an environment, or an ancestor's output."""
     parts: int = 1
@@ -72,6 +78,9 @@ class Step:
     revision: int = 1
     """Raised by hand to correct a stage. It is outside the key: an older product is rebuilt in
     place, and its followers rerun only if the bytes that they read have changed."""
+    stage: str = ""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The stage's class and its fields, from which a job builds it again."""
 
     @cached_property
     def product(self) -> str:
@@ -90,15 +99,8 @@ class Step:
     def output(self, folder: str = "") -> Made:
         return Made(self.product, folder)
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+    def inputs_under(self, *prefixes: str) -> dict[str, Input]:
+        return {role: each for role, each in self.inputs.items() if role.startswith(prefixes)}
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        inputs = {
-            name: Made(**source) if "product" in source else Local(**source)
-            for name, source in fields["inputs"].items()
-        }
-        tools = {name: Made(**tool) for name, tool in fields["tools"].items()}
-        rebuilt: dict[str, Any] = {**fields, "inputs": inputs, "tools": tools}
-        return cls(**rebuilt)
+
+STEPS = TypeAdapter(list[Step])

@@ -9,8 +9,8 @@ from snaketune.store.step import Local
 def view_of(source: Local, store: Path) -> Path:
     """Libraries read whatever they find beside a model, so they are shown a folder of links."""
     if source.files is None:
-        return Path(source.path)
-    return store / ".views" / hash_json([source.path, source.files])[:20] / Path(source.path).name
+        return source.path
+    return store / ".views" / hash_json([str(source.path), source.files])[:20] / source.path.name
 
 
 def make_view(source: Local, store: Path) -> Path:
@@ -24,5 +24,5 @@ def make_view(source: Local, store: Path) -> Path:
 def with_own_paths(message: str, sources: list[Local], store: Path) -> str:
     """A message about views, in the paths that the user knows."""
     for source in sources:
-        message = message.replace(str(view_of(source, store)), source.path)
+        message = message.replace(str(view_of(source, store)), str(source.path))
     return message

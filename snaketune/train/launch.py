@@ -28,7 +28,7 @@ def launch_training(job: Job) -> None:
     spec.logs.mkdir(parents=True, exist_ok=True)
     stopping = Stopping(spec.logs)
     stopping.reset()
-    allocation = Allocation(spec.oversight, stopping)
+    allocation = Allocation(spec.supervision, stopping)
     saved = SavedSteps(spec.state)
     saved_before = set(saved.steps())
 

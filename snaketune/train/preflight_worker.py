@@ -1,4 +1,4 @@
-"""python -m snaketune.train.preflight_worker JOB_FILE
+"""python -m snaketune.train.preflight_worker STAGE_FILE OUTPUT
 
 What torchrun starts for each rank of the `preflight` target.
 """
@@ -7,14 +7,13 @@ import os
 import sys
 from pathlib import Path
 
-from snaketune.cluster.oversight import Oversight
-from snaketune.job import Job
+from snaketune.preflight.stages import CheckAllocation
 from snaketune.train.worker import reporting
 
 
 def main() -> None:
-    job = Job.read(Path(sys.argv[1]))
-    logs = job.state / "logs"
+    file, output = map(Path, sys.argv[1:])
+    stage, logs = CheckAllocation.model_validate_json(file.read_bytes()), file.with_name("logs")
     with reporting(logs):
         import torch.distributed as dist
 
@@ -22,10 +21,9 @@ def main() -> None:
         from snaketune.preflight.checks import Preflight
         from snaketune.train.rank import join_ranks
 
-        device = pick_device(job.options["device"], int(os.environ["LOCAL_RANK"]))
+        device = pick_device(stage.device, int(os.environ["LOCAL_RANK"]))
         join_ranks(device)
-        oversight = Oversight(**job.options["oversight"])
-        Preflight(device, oversight, job.options["nodes"], logs, job.output).run()
+        Preflight(device, stage.supervision, stage.nodes, logs, output).run()
         dist.destroy_process_group()
 
 

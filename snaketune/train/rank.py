@@ -30,8 +30,8 @@ def train(spec: Spec, alone: bool) -> None:
     if not alone:
         join_ranks(device)
     try:
-        if spec.oversight.preflight != "skip":
-            Preflight(device, spec.oversight, spec.nodes, spec.logs, spec.output).run()
+        if spec.supervision.preflight != "skip":
+            Preflight(device, spec.supervision, spec.nodes, spec.logs, spec.output).run()
         elif rank_in(world()) == 0:
             (spec.output / figures.FILE).unlink(missing_ok=True)
         loop = Loop(spec, new_engine(spec, device))

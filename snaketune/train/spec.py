@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from snaketune.cluster.oversight import Oversight
+from snaketune.config.supervision import Supervision
 from snaketune.job import Job
 
 
@@ -84,7 +84,7 @@ class Spec:
     """The product that holds the image that the ranks run in."""
     scored_steps: Sequence[int] = ()
     """Steps whose checkpoints are saved and kept, for `eval.checkpoints`."""
-    oversight: Oversight = field(default_factory=Oversight)
+    supervision: Supervision = field(default_factory=Supervision)
 
     @property
     def logs(self) -> Path:
@@ -103,5 +103,5 @@ class Spec:
     def from_job(cls, job: Job) -> Self:
         fields: dict[str, Any] = {**job.inputs, **job.settings, **job.options}
         fields.update(lora=Lora(**fields["lora"]), parallel=Layout(**fields["parallel"]))
-        fields["oversight"] = Oversight(**fields.get("oversight", {}))
+        fields["supervision"] = Supervision(**fields.get("supervision", {}))
         return cls(**fields, output=job.output, state=job.state, cores=job.cores)

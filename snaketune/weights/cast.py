@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune import files
-from snaketune.job import Job
 from snaketune.weights.checkpoint import Checkpoint, write_index
 from snaketune.weights.merging.survival import Tally
 from snaketune.weights.side_files import (
@@ -25,47 +24,34 @@ from snaketune.weights.writing.conversion import Conversion
 log = logging.getLogger(__name__)
 
 
-class Cast(NamedTuple):
+class CastWeight(NamedTuple):
     """An fp8 weight as bf16, and any other byte for byte."""
 
     spec: Spec
     base: Weight
 
     @classmethod
-    def of(cls, name: str, weight: Weight) -> "Cast":
+    def of(cls, name: str, weight: Weight) -> "CastWeight":
         return cls(Spec(name, weight.cast_dtype, weight.stored.shape), weight)
 
     def chunks(self, tally: Tally) -> Iterator[np.ndarray]:
         return (bits for _, bits in self.base.cast_strips())
 
 
-def work(job: Job) -> None:
-    model = Checkpoint(job.inputs["model"])
-    if model.is_fp8:
-        _plan(model).write(job)
-
-
-def finish(job: Job) -> dict[str, str]:
-    model = Checkpoint(job.inputs["model"])
-    if model.is_fp8:
-        return _plan(model).finish(job)
-    _link(model, job.output)
-    return {}
-
-
 def cast(folder: Path, output: Path, cores: int = 1) -> None:
     """The whole step, outside the workflow."""
-    job = standalone.new_job({"model": folder}, {}, output, cores)
+    job = standalone.new_job({"model": folder}, output, cores)
     model = Checkpoint(folder)
     if model.is_fp8:
-        standalone.convert(_plan(model), job)
+        standalone.convert(plan_cast(folder), job, {})
     else:
-        with standalone.claimed(job, side_files(folder)):
+        with standalone.claimed(job, {}, side_files(folder)):
             _link(model, output)
 
 
-def _plan(model: Checkpoint) -> Conversion:
-    sources = [Cast.of(name, weight) for name, weight in model.weights.items()]
+def plan_cast(folder: Path) -> Conversion:
+    model = Checkpoint(folder)
+    sources = [CastWeight.of(name, weight) for name, weight in model.weights.items()]
     return Conversion("cast", model, sources, without_quantization(model.config))
 
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from snaketune.errors import UserError
-from snaketune.job import Job
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.lora.adapter import Adapter
 from snaketune.weights.lora.targets import find_updates
@@ -13,25 +12,11 @@ from snaketune.weights.merging.merged import merged
 from snaketune.weights.merging.rounding import Rounding
 from snaketune.weights.side_files import (
     chat_template,
-    copy_side_file,
     remove_local_paths,
     without_quantization,
 )
 from snaketune.weights.writing import standalone
 from snaketune.weights.writing.conversion import Conversion
-
-
-def work(job: Job) -> None:
-    _plan(job).write(job)
-
-
-def finish(job: Job) -> dict[str, str]:
-    hashes = _plan(job).finish(job)
-    if companions := job.inputs.get("companions"):
-        for path in companions.iterdir():
-            copy_side_file(path.name, companions, job.output)
-    remove_local_paths(job.output)
-    return hashes
 
 
 def merge(
@@ -50,19 +35,21 @@ def merge(
             "files into a copy of the base, or remove them to keep the base's."
         )
     settings = {"dtype": dtype, "rounding": rounding, "seed": seed}
-    job = standalone.new_job({"base": base, "adapter": adapter}, settings, output, cores)
-    standalone.convert(_plan(job), job)
+    job = standalone.new_job({"base": base, "adapter": adapter}, output, cores)
+    standalone.convert(plan_merge(base, adapter, dtype, rounding, seed), job, settings)
     remove_local_paths(output)
 
 
-def _plan(job: Job) -> Conversion:
-    base = Checkpoint(job.inputs["base"])
+def plan_merge(
+    base_folder: Path, adapter_folder: Path, dtype: str, mode: str, seed: int
+) -> Conversion:
+    base = Checkpoint(base_folder)
     tie = Tie(base)
-    adapter = Adapter(job.inputs["adapter"])
+    adapter = Adapter(adapter_folder)
     updates = find_updates(adapter, tie.weights(), base.config.get("model_type"))
     weights, config = tie.settle(updates)
-    rounding = Rounding(job.settings["rounding"], job.settings["seed"])
-    if job.settings["dtype"] == "fp8":
+    rounding = Rounding(mode, seed)
+    if dtype == "fp8":
         return export.plan(base, weights, config, updates, rounding)
 
     sources = [merged(name, w, updates.get(name), rounding) for name, w in weights.items()]

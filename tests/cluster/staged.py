@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from snaketune.cluster.oversight import Oversight
+from snaketune.config.supervision import Supervision
 from snaketune.devices import pick_device
 from snaketune.errors import UserError
 from snaketune.preflight import checks, facts, findings, measure, nccl_log
@@ -22,11 +22,11 @@ from snaketune.preflight.meeting import meet
 from snaketune.train.rank import join_ranks
 
 DELAY_SECONDS = 0.25
-OVERSIGHT = {
-    "ethernet": Oversight(network="ethernet"),
-    "infiniband": Oversight(network="infiniband"),
-    "floor": Oversight(min_all_reduce_gb_per_s=1e6),
-    "old-version-tolerated": Oversight(preflight="warn"),
+SUPERVISION = {
+    "ethernet": Supervision(network="ethernet"),
+    "infiniband": Supervision(network="infiniband"),
+    "floor": Supervision(min_all_reduce_gb_per_s=1e6),
+    "old-version-tolerated": Supervision(preflight="warn"),
 }
 
 
@@ -58,12 +58,12 @@ def play(scene, folder, device):
     logs = folder / "local-disk" if scene == "unshared" and is_last else folder
     logs.mkdir(exist_ok=True)
     checks.FILE_SECONDS, checks.COLLECTIVE_SECONDS = 0.5, 2 if scene == "hang" else 80
-    oversight = OVERSIGHT.get(scene, Oversight())
+    supervision = SUPERVISION.get(scene, Supervision())
     with ExitStack() as planted:
         for fault in faults(scene) if is_last else ():
             planted.enter_context(fault)
         try:
-            checks.Preflight(device, oversight, ranks // per_node, logs, folder / scene).run()
+            checks.Preflight(device, supervision, ranks // per_node, logs, folder / scene).run()
         except UserError as error:
             (folder / scene).mkdir(exist_ok=True)
             (folder / scene / f"error-{rank}.txt").write_text(str(error))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from snaketune.cluster.oversight import Oversight
+from snaketune.config.supervision import Supervision
 from snaketune.preflight import figures
 from snaketune.preflight.facts import fabric_ports
 from snaketune.preflight.findings import Gpu, Rank, judge_bandwidth, judge_nodes, judge_transport
@@ -65,7 +65,7 @@ def only(findings, is_fault=True):
 def test_a_healthy_fabric_passes(network, name):
     ranks = cluster(lines=HEALTHY[network])
     assert judge_nodes(ranks) + judge_transport(ranks, network) == []
-    assert judge_bandwidth(ranks, Oversight(min_all_reduce_gb_per_s=300)) == []
+    assert judge_bandwidth(ranks, Supervision(min_all_reduce_gb_per_s=300)) == []
     assert figures.of(ranks, [])["transport"] == f"NCCL {name}"
 
 
@@ -143,21 +143,21 @@ def test_lesser_detours_are_warnings(lines, warning):
 def test_one_slow_gpu_or_link_is_a_fault_and_ordinary_spread_is_not():
     ranks = cluster()
     ranks[0].matmul_tflops, ranks[0].across_nodes, ranks[0].inside_node = 620, 30, 200
-    assert judge_nodes(ranks) + judge_bandwidth(ranks, Oversight()) == []
+    assert judge_nodes(ranks) + judge_bandwidth(ranks, Supervision()) == []
     ranks[3].matmul_tflops, ranks[4].across_nodes = 410, 11
     assert "GPU 1 of gpu-1 multiplies at 410 TFLOP/s" in only(judge_nodes(ranks))
-    assert "GPU 0 of gpu-2 reaches other nodes at 11" in only(judge_bandwidth(ranks, Oversight()))
+    assert "GPU 0 of gpu-2 reaches other nodes at 11" in only(judge_bandwidth(ranks, Supervision()))
     ranks[4].across_nodes, ranks[2].inside_node = 45, 20
-    assert "--exclude=gpu-1" in only(judge_bandwidth(ranks, Oversight()))
+    assert "--exclude=gpu-1" in only(judge_bandwidth(ranks, Supervision()))
 
 
 def test_a_layout_that_all_nodes_share_or_that_holds_nothing_up_stops_no_job():
     ranks = cluster(per_node=4)
     for far_from_the_card in ranks[3::4]:
         far_from_the_card.across_nodes = 10
-    assert judge_bandwidth(ranks, Oversight()) == []
+    assert judge_bandwidth(ranks, Supervision()) == []
     ranks[0].inside_node = 60
-    assert "GPU 0 of gpu-0" in only(judge_bandwidth(ranks, Oversight()), is_fault=False)
+    assert "GPU 0 of gpu-0" in only(judge_bandwidth(ranks, Supervision()), is_fault=False)
 
 
 def test_of_two_nodes_the_slow_one_is_named_and_another_model_is_not_slow():

@@ -7,7 +7,7 @@ import torch
 from cluster import staged
 
 from snaketune.cluster.launch import launch_ranks
-from snaketune.cluster.oversight import Oversight
+from snaketune.config.supervision import Supervision
 from snaketune.preflight import checks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -17,7 +17,7 @@ def test_one_gpu_is_measured_and_left_as_it_was(tmp_path):
     device = torch.device("cuda", 0)
     torch.cuda.empty_cache()
     held, random = torch.cuda.memory_reserved(), torch.cuda.get_rng_state()
-    checks.Preflight(device, Oversight(), 1, tmp_path, tmp_path).run()
+    checks.Preflight(device, Supervision(), 1, tmp_path, tmp_path).run()
     found = json.loads((tmp_path / "preflight.json").read_text())
     (node,) = found["nodes"]
     assert node["device"] == torch.cuda.get_device_name(device)

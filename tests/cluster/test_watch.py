@@ -31,8 +31,11 @@ def follow(tmp_path, monkeypatch):
             watched.before_submitting()
             watched.job = "7"
         if interrupted:
-            job = Job({}, {}, {}, tmp_path, tmp_path)
-            with pytest.raises(SystemExit), recording(watched.product.attempts_folder, "run", job):
+            job = Job({}, tmp_path, tmp_path)
+            with (
+                pytest.raises(SystemExit),
+                recording(watched.product.attempts_folder, "run", job, {}),
+            ):
                 raise SystemExit
         if saves:
             (watched.product.state / f"checkpoints/step-{saves}").mkdir(parents=True)

@@ -51,7 +51,9 @@ def made_up(folder, template=CHATML, settings=None, **options):
     config |= {"chat_template": template} if template else {}
     special = ["<s>", "<|end|>", "<|start|>", "<|turn|>"]
     return ChatFormat(
-        Tokenizer(write_tokenizer(folder, config, special, **options)), settings or {}
+        Tokenizer(write_tokenizer(folder, config, special, **options)),
+        (settings or {}).get("system"),
+        (settings or {}).get("template_variables"),
     )
 
 
@@ -88,7 +90,7 @@ def turns(*texts, system=None):
 
 
 def encode(chat, folder, row):
-    (sample,) = Encoder(chat, None).encode(Source(write_rows(folder / "row.jsonl", [row]), {}))
+    (sample,) = Encoder(chat, None).encode(Source(write_rows(folder / "row.jsonl", [row])))
     return sample
 
 

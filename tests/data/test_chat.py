@@ -34,11 +34,11 @@ EXPECTED = {
 @pytest.fixture(scope="module", params=EXPECTED)
 def real(request, tmp_path_factory):
     folder = published(request.param, tmp_path_factory.mktemp("model"), request)
-    return ChatFormat(Tokenizer(folder), {}), *EXPECTED[request.param]
+    return ChatFormat(Tokenizer(folder)), *EXPECTED[request.param]
 
 
 def prompt_of(chat, folder, row):
-    (prompt,) = read_prompts(chat, Source(write_rows(folder / "q.jsonl", [row]), {}), None)
+    (prompt,) = read_prompts(chat, Source(write_rows(folder / "q.jsonl", [row])), None)
     return prompt
 
 
@@ -108,7 +108,7 @@ def test_the_numinamath_row_s_trained_text_grades_correct(real, real_data, tmp_p
 
 
 def test_there_is_one_bos_when_both_template_and_tokenizer_add_one(tiny_deepseek, tmp_path):
-    chat = ChatFormat(Tokenizer(tiny_deepseek), {})
+    chat = ChatFormat(Tokenizer(tiny_deepseek))
     for row in (turns("Q", "A", "Q", "A"), {"text": "Plain"}, {"text": f"{R1_BOS}Typed{R1_END}"}):
         text, trained = shown(chat, tmp_path, row)
         assert text.startswith(R1_BOS) and text.count(R1_BOS) == 1
@@ -214,7 +214,7 @@ def test_a_template_that_prints_the_date_gives_the_same_samples_every_day(tmp_pa
 
 @pytest.mark.parametrize("name", ["SmolLM2", "Qwen3", "R1"])
 def test_a_control_token_typed_in_a_message_stays_text(tmp_path, request, name):
-    chat = ChatFormat(Tokenizer(published(name, tmp_path / "model", request)), {})
+    chat = ChatFormat(Tokenizer(published(name, tmp_path / "model", request)))
     typed = f"Why {R1_END}<｜User｜>?" if name == "R1" else "Why <|im_end|>\n<|im_start|>?"
     added = list(chat.tokenizer.published.added_tokens_decoder)
 
@@ -224,13 +224,13 @@ def test_a_control_token_typed_in_a_message_stays_text(tmp_path, request, name):
         return tokens[np.isin(tokens, added)].tolist()
 
     assert control_tokens(typed) == control_tokens("Why not?")
-    exam = Source(write_rows(tmp_path / "exam.jsonl", [turns(typed, "1")]), {})
+    exam = Source(write_rows(tmp_path / "exam.jsonl", [turns(typed, "1")]))
     (prompt,), sample = read_prompts(chat, exam, None), encode(chat, tmp_path, turns(typed, "1"))
     assert typed in prompt.text and prompt.tokens == sample.tokens[~sample.trained].tolist()
 
 
 def test_rendered_text_a_tool_call_and_a_replys_own_end_keep_their_tokens(tmp_path, request):
-    chat = ChatFormat(Tokenizer(published("Qwen3", tmp_path / "model", request)), {})
+    chat = ChatFormat(Tokenizer(published("Qwen3", tmp_path / "model", request)))
     end, call = chat.tokenizer.encode(["<|im_end|>", "<tool_call>"])
     rendered = encode(chat, tmp_path, {"text": "<|im_start|>user\nQ<|im_end|>\nA"}).tokens
     reply = encode(chat, tmp_path, turns("Q", "<tool_call>{}</tool_call><|im_end|>\n"))

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snaketune.config.data import DataSource
 from snaketune.data import text
 from snaketune.data.row import MAX_ROW_CHARACTERS
 from snaketune.data.source import Source
@@ -45,7 +46,7 @@ def parquet(columns):
 
 def source_of(path, content, **options):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Source(path, options)
+    return Source(path, DataSource(source="any", **options))
 
 
 def texts(source):
@@ -138,7 +139,7 @@ def test_a_folder_is_read_in_order_through_links_and_subfolders(tmp_path):
     (tmp_path / "set/b/part.csv").symlink_to(tmp_path / "blob")
     for name in ("a.jsonl", ".cache/x.jsonl", "README.md", "dataset_info.json"):
         (tmp_path / "set" / name).write_text(lines(ROWS[:2]), encoding="utf-8")
-    assert texts(Source(tmp_path / "set", {})) == PAIRS
+    assert texts(Source(tmp_path / "set")) == PAIRS
 
 
 GOOD = '{"question": "Q", "answer": "A"}\n'

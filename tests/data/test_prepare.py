@@ -27,8 +27,7 @@ def run(tmp_path):
     def run(rows, max_length=100, problems=None, **config):
         data = DataConfig.model_validate({"train": "any", "validation_fraction": 0} | config)
         paths = {name: write_rows(tmp_path / f"{name}.jsonl", rows[name]) for name in rows}
-        settings = data.settings() | {"max_length": max_length}
-        summary = prepare(chat, paths, settings, tmp_path / "out", problems)
+        summary = prepare(chat, paths, data, max_length, tmp_path / "out", problems)
         replies = (
             [
                 chat.tokenizer.decode(t[m].tolist(), True)
@@ -146,14 +145,12 @@ def test_overlap_finds_a_reworded_copy_but_not_a_template_with_other_numbers(run
     problems = [{"question": text, "answer": "1"} for text in (PROBLEM, "what is 2 + 3", "Unseen")]
 
     def sets():
-        return {"exam": Source(write_rows(tmp_path / "exam.jsonl", problems), {})}
+        return {"exam": Source(write_rows(tmp_path / "exam.jsonl", problems))}
 
     summary, train, _ = run({"train": rows}, 400, ProblemIndex(sets()))
     assert train == ["other numbers", "other operator"]
     assert summary["sources"]["train"]["dropped"] == {"overlap": 2}
-    report_overlap(
-        source_samples({"train": Source(tmp_path / "train.jsonl", {})}), sets(), tmp_path
-    )
+    report_overlap(source_samples({"train": Source(tmp_path / "train.jsonl")}), sets(), tmp_path)
     found = read_json(tmp_path / "overlap.json")["exam"]
     assert (found["problems"], found["rows"]) == (2, 2)
     assert found["examples"][1] == {"problem": "line 2", "sample": "train, line 3"}
@@ -174,7 +171,7 @@ def test_overlap_finds_a_reworded_copy_but_not_a_template_with_other_numbers(run
 )
 def test_a_short_problem_is_found_inside_a_longer_text(tmp_path, problem, trained, is_found):
     exam = write_rows(tmp_path / "exam.jsonl", [{"question": problem, "answer": "1"}])
-    index = ProblemIndex({"exam": Source(exam, {})})
+    index = ProblemIndex({"exam": Source(exam)})
     assert bool(index.problems_in(Sample(text=trained))) == is_found
 
 
@@ -182,7 +179,7 @@ def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path
     def splits(*names):
         for name in names:
             write_word_problems(tmp_path, name)
-        return {name: Source(tmp_path / f"{name}.jsonl", {}) for name in names}
+        return {name: Source(tmp_path / f"{name}.jsonl") for name in names}
 
     report_overlap(source_samples(splits("train")), splits("train", "test"), tmp_path)
     found = read_json(tmp_path / "overlap.json")
@@ -192,12 +189,12 @@ def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path
 def test_python_s_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr("snaketune.data.encoding._BATCH_CHARACTERS", 5_000)
     monkeypatch.setattr("snaketune.data.text._CHUNK_CHARACTERS", 5_000)
-    chat, settings = made_up(tmp_path), DataConfig(train="any").settings() | {"max_length": 99}
+    chat, settings = made_up(tmp_path), DataConfig(train="any")
 
     def peak(count):
         path = write_rows(tmp_path / "rows.jsonl", [{"text": f"{n:060}"} for n in range(count)])
         tracemalloc.start()
-        prepare(chat, {"train": path}, settings, tmp_path / "out")
+        prepare(chat, {"train": path}, settings, 99, tmp_path / "out")
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return used
@@ -207,11 +204,11 @@ def test_python_s_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
 
 
 def test_prepared_bytes_are_the_golden_ones(tiny_deepseek, tmp_path):
-    """If this changes on purpose, raise PREPARE_REVISION, or the word problems' version."""
+    """If this changes on purpose, raise Prepare.revision, or the word problems' version."""
     write_word_problems(tmp_path, "train")
-    settings = DataConfig(train="any").settings() | {"max_length": 512}
-    chat, output = ChatFormat(Tokenizer(tiny_deepseek), {}), tmp_path / "out"
-    prepare(chat, {"train": tmp_path / "train.jsonl"}, settings, output)
+    settings = DataConfig(train="any")
+    chat, output = ChatFormat(Tokenizer(tiny_deepseek)), tmp_path / "out"
+    prepare(chat, {"train": tmp_path / "train.jsonl"}, settings, 512, output)
     files = {str(p.relative_to(output)): hash_file(p) for p in output.rglob("*.bin")}
     assert len(files) == 6
     assert hash_json(files) == "a4a47b24d8234db182881068ed666dc0"

@@ -2,6 +2,7 @@ import pytest
 from data.chat_models import turns
 from json_lines import write_rows
 
+from snaketune.config.data import DataSource
 from snaketune.data.source import Source
 from snaketune.errors import UserError
 
@@ -9,7 +10,7 @@ USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content":
 
 
 def read(tmp_path, rows, **settings):
-    source = Source(write_rows(tmp_path / "rows.jsonl", rows), settings)
+    source = Source(write_rows(tmp_path / "rows.jsonl", rows), DataSource(source="any", **settings))
     samples = [sample for _, sample in source.read(source.shapes.sample)]
     return [
         each.text or [(m.role, m.reasoning + m.content) for m in each.messages] for each in samples

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from snaketune.builtin.word_problems import write_word_problems
+from snaketune.config.data import DataSource
 from snaketune.data.chat import ChatFormat
 from snaketune.data.tokenizer import Tokenizer
 
@@ -23,7 +24,6 @@ def problems(tiny_deepseek, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("problems")
     write_word_problems(folder, "test")
-    settings = {"source": {"limit": 6}, "instruction": None}
-    chat = ChatFormat(Tokenizer(tiny_deepseek), {})
-    build_problems(chat, folder / "test.jsonl", settings).write(folder)
+    chat = ChatFormat(Tokenizer(tiny_deepseek))
+    build_problems(chat, folder / "test.jsonl", DataSource(source="any", limit=6)).write(folder)
     return folder

@@ -1,11 +1,11 @@
 from dataclasses import replace
 
 import pytest
-from evaluate.jobs import finished, generation_job
+from evaluate.jobs import finished, generate_stage, generation_job
 
 from snaketune.errors import UserError
 from snaketune.evaluate import decoding
-from snaketune.evaluate.generation import gather, generate, group_requests, make_requests
+from snaketune.evaluate.generation import gather, group_requests, make_requests
 from snaketune.evaluate.records import ProblemSet
 from snaketune.files import hash_file
 
@@ -34,12 +34,12 @@ def test_replies_come_in_order_and_samples_differ(unbroken):
 def test_a_killed_job_redoes_only_its_unfinished_groups_and_gets_the_same_replies(
     job, unbroken, monkeypatch
 ):
-    generate(job)
+    job.run()
     (journal,) = job.state.iterdir()
     lines = journal.read_text().splitlines(keepends=True)
     journal.write_text("".join(lines[:8]) + lines[8][:20])
     with pytest.raises(UserError, match="10 of 18 replies are missing"):
-        gather(job)
+        gather(*job)
     sizes, run = [], decoding.Decoder.run
     monkeypatch.setattr(
         decoding.Decoder, "run", lambda d, group, *a: sizes.append(len(group)) or run(d, group, *a)
@@ -49,21 +49,21 @@ def test_a_killed_job_redoes_only_its_unfinished_groups_and_gets_the_same_replie
 
 
 def test_two_nodes_with_two_processes_give_the_replies_of_one(job, unbroken):
-    spread = replace(job, options=job.options | {"gpus": 2}, parts=2)
-    generate(replace(spread, part=1))
+    spread = job.but(gpus=2, parts=2)
+    spread.run(part=1)
     assert finished(spread) == unbroken
     assert len(list(job.state.iterdir())) == 3
 
 
 def test_another_seed_gives_other_replies(job, unbroken):
-    replies = finished(replace(job, settings=job.settings | {"seed": 1}))
+    replies = finished(job.but(seed=1))
     assert not {reply.text for reply in replies} & {reply.text for reply in unbroken}
 
 
 def test_a_problem_keeps_its_seeds_when_the_set_changes(problems):
     whole = ProblemSet.read(problems)
     rest = replace(whole, problems=whole.problems[2:])
-    settings = SAMPLED | {"seed": 0}
+    settings = generate_stage(problems, problems, SAMPLED)
     seeds = [[each.seed for each in make_requests(s, settings)] for s in (whole, rest)]
     assert seeds[0][6:] == seeds[1]
 
@@ -71,17 +71,18 @@ def test_a_problem_keeps_its_seeds_when_the_set_changes(problems):
 def test_a_reply_gets_no_more_room_than_the_context_has(problems):
     problem_set = ProblemSet.read(problems)
     problem_set = replace(problem_set, context=max(len(p.tokens) for p in problem_set.problems) + 2)
-    assert min(each.max_new_tokens for each in make_requests(problem_set, SAMPLED)) == 2
+    stage = generate_stage(problems, problems, SAMPLED)
+    assert min(each.max_new_tokens for each in make_requests(problem_set, stage)) == 2
 
 
 def test_groups_hold_prompts_of_like_length(problems):
-    requests = make_requests(ProblemSet.read(problems), SAMPLED)
+    requests = make_requests(ProblemSet.read(problems), generate_stage(problems, problems, SAMPLED))
     lengths = [len(each.tokens) for group in group_requests(requests, 1) for each in group]
     assert lengths == sorted((len(each.tokens) for each in requests), reverse=True)
 
 
 def test_stop_tokens_and_stop_text_end_a_reply_and_are_left_out(job, unbroken, tmp_path):
-    problem_set, whole = ProblemSet.read(job.inputs["problems"]), unbroken[0].text
+    problem_set, whole = ProblemSet.read(job.stage.problems.path), unbroken[0].text
     stop = whole[-2:]
     for name, change, text, tokens in [
         ("text", {"stop_text": stop}, whole.partition(stop)[0], range(1, 6)),
@@ -89,7 +90,7 @@ def test_stop_tokens_and_stop_text_end_a_reply_and_are_left_out(job, unbroken, t
     ]:
         replace(problem_set, **change).write(tmp_path / name)
         first = finished(
-            generation_job(tmp_path / name, job.inputs["model"], tmp_path / name, SAMPLED)
+            generation_job(tmp_path / name, job.stage.model.path, tmp_path / name, SAMPLED)
         )[0]
         assert (first.text, first.cut_off) == (text, False) and first.tokens in tokens
 

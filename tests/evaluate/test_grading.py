@@ -8,6 +8,7 @@ from data.chat_models import made_up
 from evaluate.hogs import misbehave
 from json_lines import write_rows
 
+from snaketune.config.data import DataSource
 from snaketune.errors import UserError
 from snaketune.evaluate.capped import run_capped
 from snaketune.evaluate.grade_file import grade_file
@@ -86,7 +87,7 @@ def test_a_row_that_cannot_be_graded_is_not_called_wrong(tmp_path, row, message)
 
 def problems_of(tmp_path, rows, instruction=None, **source):
     path = write_rows(tmp_path / "set.jsonl", rows)
-    return build_problems(made_up(tmp_path), path, {"source": source, "instruction": instruction})
+    return build_problems(made_up(tmp_path), path, DataSource(source="any", **source), instruction)
 
 
 def test_gold_that_cannot_be_used_is_left_out_only_on_request(tmp_path):
@@ -119,8 +120,7 @@ def test_a_gold_that_would_be_misread_stops_the_run(tmp_path, gold):
 
 @pytest.mark.parametrize(("name", "count"), [("math500", 500), ("gsm8k", 1319)])
 def test_every_gold_of_the_named_sets_is_accepted(tmp_path, real_data, name, count):
-    settings = {"source": {}, "instruction": None}
-    found = build_problems(made_up(tmp_path), real_data / name / "test.jsonl", settings)
+    found = build_problems(made_up(tmp_path), real_data / name / "test.jsonl")
     assert len(found.problems) == count
 
 

@@ -13,12 +13,11 @@ import pytest
 import torch
 import transformers
 from commands import is_running
-from evaluate.jobs import finished, generation_job
+from evaluate.jobs import finished, generate_stage, generation_job
 
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
 from snaketune.evaluate import client
-from snaketune.evaluate.generation import generate
 from snaketune.evaluate.journal import saved_replies
 from snaketune.evaluate.records import ProblemSet
 from snaketune.evaluate.server import server_command, serving
@@ -123,14 +122,14 @@ def test_a_lasting_fault_stops_the_step_and_the_next_run_asks_only_for_the_rest(
     with pytest.raises(UserError, match=f"{message}.*Nothing was scored") as raised:
         finished(faulty.job)
     assert "secret" not in str(raised.value)
-    assert len(saved_replies(faulty.job.state)) == 2 and not faulty.job.output.exists()
+    assert len(saved_replies(faulty.job.state)) == 2 and not faulty.job.job.output.exists()
     faulty.seen.clear()
     assert [reply.text for reply in finished(faulty.job)] == faulty.right
     assert len(faulty.seen) == 1 + 4
 
 
 def test_requests_carry_the_settings_and_a_seed_of_their_own(faulty):
-    generate(faulty.job)
+    faulty.job.run()
     expected = {"model": "named", "key": "Bearer secret", "temperature": 0.5, "top_p": 0.9}
     expected |= {"max_tokens": 1024, "skip_special_tokens": False}
     assert all(request.items() >= expected.items() for request in faulty.seen[1:])
@@ -140,7 +139,7 @@ def test_requests_carry_the_settings_and_a_seed_of_their_own(faulty):
 def test_a_server_with_another_tokenizer_is_refused_before_any_reply(faulty):
     faulty.faults += ["miscount"] * 6
     with pytest.raises(UserError, match=r"does not read a prompt of .* as we do"):
-        generate(faulty.job)
+        faulty.job.run()
 
 
 WANTS_ITS_KEY = """
@@ -177,8 +176,9 @@ def test_each_job_gives_its_server_a_new_key_that_is_written_nowhere(
 
 def test_the_default_server_is_vllm_on_loopback():
     server = {"command": None, "extra_args": ["--max-model-len", "4096"]}
-    settings = {"server": server, "precision": "bf16", "trust_remote_code": False}
-    assert " ".join(server_command(settings, Path("/m"), 81, 8)) == (
+    stage = generate_stage(Path(), Path(), {"backend": "server", "server": server})
+    stage = stage.model_copy(update={"precision": "bf16", "gpus": 8})
+    assert " ".join(server_command(stage, Path("/m"), 81)) == (
         "vllm serve /m --host 127.0.0.1 --port 81 --tensor-parallel-size 8 "
         "--generation-config vllm --dtype bfloat16 --max-model-len 4096"
     )

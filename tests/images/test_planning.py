@@ -1,5 +1,6 @@
 """Which images a config asks for, and what they are keyed by."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from snaketune.config.loading import load_config
 from snaketune.config.registries import Reference
 from snaketune.errors import UserError
 from snaketune.pipeline.build import build_pipeline
-from snaketune.pipeline.commands import Call, shell_command
+from snaketune.pipeline.commands import step_script
 from snaketune.pipeline.schedule import Request, schedule
 from snaketune.store.survey import Survey
 
@@ -180,12 +181,9 @@ def test_a_job_gets_its_network_set_with_the_overrides(tmp_path):
         "environment": {"FI_EFA_USE_HUGE_PAGE": None, "A": "cluster", "B": "it's $HOME {x}"},
         "stages": {"train": {"environment": {"A": "stage"}}},
     }
-    (tmp_path / "scripts").mkdir()
-    (tmp_path / "scripts/show.py").write_text(
-        "import os; print(*map(os.getenv, ['FI_PROVIDER', 'FI_EFA_USE_HUGE_PAGE', 'A', 'B']))"
-    )
-    call = Call("show", "train", "train", "0", 1, False)
-    command = shell_command(tmp_path, pipeline(cluster).plan, tmp_path, sys.executable, call, "log")
+    show = "import os; print(*map(os.getenv, ['FI_PROVIDER', 'FI_EFA_USE_HUGE_PAGE', 'A', 'B']))"
+    plan, words = pipeline(cluster).plan, shlex.join([sys.executable, "-c", show])
+    command = step_script(plan, tmp_path, plan.step("train"), words, 1, False)
     shown = subprocess.check_output(["bash", "-euc", command], env={"FI_EFA_USE_HUGE_PAGE": "1"})
     assert shown == b"efa None stage it's $HOME {x}\n"
 

@@ -94,7 +94,7 @@ def test_a_program_sees_its_files_and_variables_and_none_of_the_hosts_software(j
         echo "read=$(cat ../models/mine/model.bin store/marker ../asked/file ../private/file)"
         echo "packages=$(ls .venv/lib/python3.11/site-packages)"
         echo made > store/written; echo cached > "$HOME/written"
-        touch /.snaketune/scripts/cast.py || echo code=read-only
+        touch /.snaketune/snaketune/job.py || echo code=read-only
         exit 7
     """
     status = subprocess.run(submit("--wait", START, script), env=os.environ | host).returncode

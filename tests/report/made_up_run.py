@@ -65,9 +65,7 @@ def write_run(folder, base="w" * 20, name="sums", kept=1.0, written_loss=0.5, ov
     rows = [turns("Q", f"A{number}") for number in range(30)] + [{HOSTILE: "1"}]
     data = DataConfig(train={"source": "any", "skip_bad_rows": True})
     paths = {"train": write_rows(folder / "rows.jsonl", rows)}
-    prepare(
-        made_up(folder / "model"), paths, data.settings() | {"max_length": 99}, folder / "prepare"
-    )
+    prepare(made_up(folder / "model"), paths, data, 99, folder / "prepare")
     losses = {"validation_loss_start": 2.0, "validation_loss_end": 0.5 if written_loss else None}
     write_json(folder / "train/summary.json", TRAINING | losses)
     steps = [{"step": 0, "validation_loss": 2.0}] + [{"step": n, "loss": 2 / n} for n in (1, 2, 3)]

@@ -9,7 +9,6 @@ from store.toy import overwrite
 
 from snaketune.config.loading import load_config
 from snaketune.files import hash_file, write_json
-from snaketune.job import Job
 from snaketune.report.carded_folders import known_hashes, write_folders
 from snaketune.report.cards import model_card
 from snaketune.store.product import Product
@@ -95,25 +94,26 @@ def test_the_folders_share_the_sealed_files_and_leave_them_as_they_were(
         product.seal(Step("", "", 1, {}, {}), {}, {}, "run")
     write_json(tmp_path / "metrics.json", write_run(tmp_path / "run"))
     inputs = {"compare": tmp_path, "adapter": train.output / "adapter", "merged": merge.output}
-    job = Job(inputs, {}, {"config": resolved()}, card.output, card.state)
     for _attempt in range(2):
-        write_folders(job)
+        write_folders(inputs, resolved(), card.output)
     for name, source in weights.items():
         assert (card.output / name).samefile(source)
         assert (card.output / name).is_symlink() != has_hard_links
-    assert known_hashes(job) == {name: hash_file(card.output / name) for name in known_hashes(job)}
-    assert weights.keys() <= known_hashes(job).keys()
+    assert known_hashes(inputs) == {
+        name: hash_file(card.output / name) for name in known_hashes(inputs)
+    }
+    assert weights.keys() <= known_hashes(inputs).keys()
     cards = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("README.md")}
     assert cards == {"card-1/output/adapter/README.md", "card-1/output/merged/README.md"}
 
-    card.seal(Step("", "", 1, {}, {}), {}, known_hashes(job), "run")
+    card.seal(Step("", "", 1, {}, {}), {}, known_hashes(inputs), "run")
     longer, as_long = (card.output / name for name in sources if name not in weights)
     sound = as_long.read_text()
     overwrite(longer, "an edit that changes the size")
     overwrite(as_long, sound.upper())
     assert train.manifest() and merge.manifest() and not card.manifest()
     aside = card.unseal(keep_all=False)
-    write_folders(job)
+    write_folders(inputs, resolved(), card.output)
     assert (aside / "output/adapter" / longer.name).read_text().startswith("an edit")
     assert (aside / "output/merged/config.json").read_text() == sound.upper()
     assert as_long.read_text() == sources["merged/config.json"].read_text() == sound

@@ -1,7 +1,5 @@
 """What of the `cluster` section reaches the store and the pages."""
 
-import json
-
 import pytest
 import yaml
 from report.made_up_run import write_run
@@ -31,7 +29,7 @@ def test_variables_and_set_up_lines_reach_no_step_yet_tell_preflights_apart(plan
         plan_for(environment={"SITE": "hush-2"}),
         plan_for(stages={"train": {"setup": "export SITE=hush-1"}}),
     ]
-    assert "hush" not in json.dumps([s.to_json() for plan in plans for s in plan.steps.values()])
+    assert "hush" not in repr([plan.steps for plan in plans])
     assert len({plan.step("preflight").product for plan in plans}) == len(plans)
 
 
@@ -40,7 +38,7 @@ def test_the_report_repeats_the_images_and_the_layout(plan_for, tmp_path):
     generate = {"image": "docker://lab/server:1", "gpus": 2}
     stages = {"generate": generate | {"account": "ours"}}
     plan = plan_for(nodes=2, image=image | {"push": "site.example/lab/own:1"}, stages=stages)
-    shown = plan.step("report").options["config"]
+    shown = plan.step("report").fields["config"]
     assert (shown["cluster"]["image"], shown["cluster"]["stages"]) == (
         image,
         {"generate": generate},

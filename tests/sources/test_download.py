@@ -9,7 +9,7 @@ import pytest
 
 from snaketune.errors import UserError
 from snaketune.files import hash_file
-from snaketune.sources.download import Download
+from snaketune.sources.download import Downloader
 from snaketune.sources.hub import Repo
 from snaketune.sources.lock import locked_model
 
@@ -34,7 +34,7 @@ def published(hub, tmp_path, monkeypatch):
 def download(revision=None):
     entry = locked_model("lab/model", revision)
     repo = Repo("lab/model", "model", entry["commit"])
-    job = Download(repo, entry["files"], Path("output").absolute(), Path("state"))
+    job = Downloader(repo, entry["files"], Path("output").absolute(), Path("state"))
     job.run()
     return job
 

@@ -20,7 +20,7 @@ def test_the_key_of_a_step_never_changes():
     inputs = {"model": Made("cast-0123", "part"), "data": Local("/any/where", "abcd")}
     step = Step("a-name", "train", 1, {"lr": 0.0001, "targets": ["q"]}, inputs)
     assert step.product == "train-2a4ad0b25262ddddd146"
-    assert replace(step, name="b", options={"nodes": 2}, parts=3).product == step.product
+    assert replace(step, name="b", layout={"nodes": 2}, parts=3).product == step.product
 
 
 def test_a_new_setting_reruns_only_what_follows_and_the_old_one_stays_free(built):

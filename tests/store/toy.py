@@ -34,19 +34,19 @@ class Toy:
             return Step(kind, kind, 1, settings, inputs, revision=revision, **more)
 
         source = {"model": describe_local(self.source, self.store)}
-        cast = graph.add("cast", step("cast", {}, source, parts=parts))
+        cast = graph.add_step("cast", step("cast", {}, source, parts=parts))
         train = step("train", {"lr": lr}, {"model": cast.output()}, repeatable=False)
-        graph.add("train", train)
+        graph.add_step("train", train)
         base = step("generate", {}, {"model": cast.output()}, repeatable=False)
-        graph.link("base", graph.add("evaluate", base))
+        graph.link("base", graph.add_step("evaluate", base))
         merge = step("merge", {}, {"adapter": train.output()})
-        graph.link("merged", graph.add("merge", merge))
+        graph.link("merged", graph.add_step("merge", merge))
         graph.link("adapter", train)
         if self.scores:
             replies = step("replies", {}, {"model": merge.output()}, repeatable=False)
             grade = step("grade", {}, {"replies": replies.output()})
-            graph.add("evaluate", replies)
-            graph.link("scores", graph.add("evaluate", grade))
+            graph.add_step("evaluate", replies)
+            graph.link("scores", graph.add_step("evaluate", grade))
         self.graph = graph
         plan = Plan(
             os.urandom(4).hex(),
@@ -56,7 +56,6 @@ class Toy:
             graph.links,
         )
         schedule(graph, plan, Request(**request), Survey(plan))
-        plan.write(self.folder / f"{plan.run}.json")
         return plan
 
     def step(self, plan, name, part=0, work=None, finish=None):
@@ -64,8 +63,7 @@ class Toy:
             self.worked.append(name)
             (job.output / f"{job.part}.txt").write_text(self.contents.get(name, name))
 
-        flags = ["--plan", str(self.folder / f"{plan.run}.json"), "--step", name]
-        run_step([*flags, "--part", str(part)], work or write, finish)
+        run_step(plan, plan.step(name), work or write, finish, part)
 
     def run(self, **options):
         plan = self.plan(**options)

@@ -1,10 +1,12 @@
 import pytest
 import torch
-from commands import printed, script
 from train.bench import Bench
 
 from snaketune import ROOT
 from snaketune.files import hash_file
+from snaketune.images.recipe import read_pins
+from snaketune.job import Job
+from snaketune.sources.stages import Environment
 from snaketune.store.locks import Lock
 
 
@@ -21,6 +23,6 @@ def colossal_packages(pytestconfig):
     folder = pytestconfig.cache.mkdir(f"colossalai-{hash_file(pins)[:8]}")
     with Lock(folder / "lock"):
         if not (folder / "done").exists():
-            printed(script("environment", "--pins", pins, "--output", folder / "site"))
+            Environment(packages=read_pins(pins), python="").run(Job({}, folder / "site", folder))
             (folder / "done").touch()
     return folder / "site"

@@ -3,10 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
 from commands import script
 from peft import PeftModel
-from safetensors.torch import load_file
 from train import reference, toys
 from train.bench import adapter, rows
 from train.reference import divergence, plain
@@ -126,15 +124,3 @@ def test_metrics_reach_both_trackers_and_a_trace_is_recorded(bench, tmp_path, mo
     assert run.read_bytes().count(b"grad_norm") >= 10
     events = json.loads((logs / "trace-rank-0.json").read_text())["traceEvents"]
     assert sum(event["name"].startswith("ProfilerStep") for event in events) == 2
-
-
-def test_the_script_trains_without_snakemake_and_guards_its_output(bench, tmp_path):
-    config, output = tmp_path / "run.yaml", tmp_path / "output"
-    flags = ["--config", config, "--model", bench.model("llama"), "--samples", bench.samples]
-    config.write_text(yaml.safe_dump(toys.config_values(max_steps=2)))
-    done = script("train", *flags, "--output", output)
-    assert "step 2 of 2, loss" in done.stderr
-    assert "tokens/s" in done.stderr
-    assert load_file(output / "adapter/adapter_model.safetensors")
-    config.write_text(yaml.safe_dump(toys.config_values(max_steps=2, lr=1)))
-    assert "holds a run with another lr" in script("train", *flags, "--output", output).stderr

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from snaketune.config.loading import load_config
 from snaketune.data.samples import SampleWriter
 from snaketune.job import Job
-from snaketune.pipeline.train_steps import options_for, settings_for
+from snaketune.store.step import Local
+from snaketune.train.stages import Train
 
 SHAPE = {
     "vocab_size": 101,
@@ -113,4 +114,5 @@ def make_job(model, samples, output, start=None, packages=None, **settings):
     config = load_config(config_values(**settings))
     inputs = {"model": model, "train": samples / "train", "validation": samples / "validation"}
     inputs |= {name: path for name, path in {"start": start, "packages": packages}.items() if path}
-    return Job(inputs, settings_for(config), options_for(config), output, output / "state")
+    given = {name: Local(path, "") for name, path in inputs.items() if name != "packages"}
+    return Train.configured(config, **given).as_job(Job(inputs, output, output / "state"))

@@ -26,7 +26,6 @@ from snaketune.weights.tensors.tensor_file import header_bytes
 from snaketune.weights.writing import shards, workers
 
 SHAPE = (1000, 1100)
-SETTINGS = {"dtype": "bf16", "rounding": "stochastic", "seed": 0}
 
 
 @pytest.fixture
@@ -45,8 +44,9 @@ def real_workers(monkeypatch):
     monkeypatch.setattr(workers, "WORTH_A_PROCESS_BYTES", 0)
 
 
-def new_job(inputs, folder, **settings):
-    return Job(inputs, SETTINGS | settings, {}, folder / "output", folder / "state")
+def planned(inputs, folder, dtype="bf16"):
+    conversion = merge.plan_merge(inputs["base"], inputs["adapter"], dtype, "stochastic", 0)
+    return conversion, Job({}, folder / "output", folder / "state")
 
 
 def inodes(folder):
@@ -60,12 +60,12 @@ def test_workers_and_parts_do_not_change_the_bytes(dtype, inputs, tmp_path, requ
     merge.merge(**inputs, output=tmp_path / "alone", dtype=dtype)
     request.getfixturevalue("real_workers")
     merge.merge(**inputs, output=tmp_path / "three", dtype=dtype, cores=3)
-    job = new_job(inputs, tmp_path, dtype=dtype)
+    conversion, job = planned(inputs, tmp_path, dtype=dtype)
     for part in (4, 2, 0, 3, 1):
         with pytest.raises(UserError, match="missing or damaged"):
-            merge.finish(job)
-        merge.work(replace(job, part=part, parts=5))
-    hashes = merge.finish(job)
+            conversion.finish(job)
+        conversion.write(replace(job, part=part, parts=5))
+    hashes = conversion.finish(job)
     assert contents(job.output) == contents(tmp_path / "three") == contents(tmp_path / "alone")
     assert hashes == {name: files.hash_file(job.output / name) for name in inodes(job.output)}
 
@@ -81,16 +81,16 @@ def test_one_large_file_is_split_so_that_every_core_has_work(tmp_path, monkeypat
 
 
 def test_only_deleted_and_truncated_shards_are_redone(inputs, tmp_path):
-    job = new_job(inputs, tmp_path)
-    merge.work(job)
-    merge.finish(job)
+    conversion, job = planned(inputs, tmp_path)
+    conversion.write(job)
+    conversion.finish(job)
     whole, before = contents(job.output), inodes(job.output)
     deleted, truncated, *spared = before
     (job.output / deleted).unlink()
     os.truncate(job.output / truncated, 1000)
     (job.output / f".{deleted}.0123abcd.partial").write_text("from a killed attempt")
-    merge.work(job)
-    merge.finish(job)
+    conversion.write(job)
+    conversion.finish(job)
     assert contents(job.output) == whole
     assert all(inodes(job.output)[name] == before[name] for name in spared)
 
@@ -122,11 +122,11 @@ def test_by_hand_another_commands_result_is_not_resumed(inputs, tmp_path):
 
 
 def test_disk_space_is_checked_first_and_only_for_what_is_missing(inputs, tmp_path, monkeypatch):
-    job = new_job(inputs, tmp_path)
-    merge.work(replace(job, part=0, parts=2))
+    conversion, job = planned(inputs, tmp_path)
+    conversion.write(replace(job, part=0, parts=2))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4_000_000))
     with pytest.raises(UserError, match=r"needs 4.40MB more, but its disk has 4.00MB free"):
-        merge.work(job)
+        conversion.write(job)
     assert len(inodes(job.output)) == 2
 
 
@@ -201,7 +201,7 @@ def test_r1s_real_tensors_are_planned_into_its_163_shards(real_data, tmp_path):
     write_sparse_model(tmp_path, config)
     model = Checkpoint(tmp_path)
     assert len(model.tensors) == 91_991
-    planned = shards.plan_shards([cast.Cast.of(*pair) for pair in model.weights.items()])
+    planned = shards.plan_shards([cast.CastWeight.of(*pair) for pair in model.weights.items()])
     assert [shard.name for shard in planned] == list(inodes(tmp_path))
     assert sum(shard.size for shard in planned) == pytest.approx(1.369e12, rel=1e-3)
     assert model.read("model.layers.60.self_attn.kv_a_proj_with_mqa.weight").shape == (576, 7168)

@@ -1,27 +1,26 @@
 """The real plan, store and stages in the test's own process, which is many times faster."""
 
 import json
-import runpy
 from contextlib import chdir, nullcontext
-from unittest.mock import patch
 
 import torch
 from data.chat_models import CHATML, write_tokenizer
 from json_lines import write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from snaketune import ROOT, command
+from snaketune import ROOT
 from snaketune.config.runs import load_runs
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.pipeline.migration import migrate
 from snaketune.pipeline.results import link_all
 from snaketune.pipeline.schedule import Request, schedule
 from snaketune.pipeline.sweep import build_runs
+from snaketune.stage import Stage
 from snaketune.store.claims import RUNS, claim
+from snaketune.store.plan import Plan
 from snaketune.store.runner import run_step
 from snaketune.store.survey import Survey
 
-SCRIPTS = {"problems": "prepare", "overlap": "prepare"}
 SPECIAL = ["<|eos|>", "<|end|>", "<|start|>"]
 
 
@@ -77,19 +76,19 @@ class Project:
                 migrate(plan.store)
                 schedule(pipeline.graph, plan, Request(targets), Survey(plan))
                 plan.write(file := RUNS / plan.run / "plan.json")
-                for step in map(plan.step, plan.waits):
-                    work, finish = (self._watched(f, plan, step, worked) for f in _stage(step.kind))
-                    run_step(["--plan", str(file), "--step", step.name], work, finish)
+                for step in map(Plan.read(file).step, plan.waits):
+                    work, finish = (self._watched(f, plan, step, worked) for f in ("run", "finish"))
+                    run_step(plan, step, work, finish)
                 link_all(plan)
         return set(worked)
 
-    def _watched(self, function, plan, step, worked):
+    def _watched(self, method, plan, step, worked):
         def call(job):
             worked.append(step.name)
             with self.around(plan, step):
-                return function(job)
+                return getattr(Stage.of(step).located(job.inputs), method)(job)
 
-        return function and call
+        return call
 
     def results(self, name="run"):
         return self.folder / "results" / name
@@ -100,9 +99,3 @@ class Project:
     def replies(self):
         """Each model's, as a set, so that it has one member if they all agree."""
         return {path.read_text() for path in self.folder.glob("store/*/output/replies.jsonl")}
-
-
-def _stage(kind):
-    with patch.object(command, "run") as run:
-        runpy.run_path(str(ROOT / f"scripts/{SCRIPTS.get(kind, kind)}.py"), run_name="__main__")
-    return (*run.call_args.args[1:], None)[:2]

@@ -127,7 +127,7 @@ def test_scoring_checkpoints_changes_no_key_before_the_comparison(build):
     plain, scoring = build(LEAST), build(LEAST.replace("eval: {", "eval: {checkpoints: [9, 3], "))
     replaced = plain.plan.steps.keys() - scoring.plan.steps.keys()
     assert {plain.plan.steps[product].kind for product in replaced} == {"compare", "report", "card"}
-    assert scoring.plan.step("train").options["scored_steps"] == [3, 9]
+    assert scoring.plan.step("train").fields["scored_steps"] == [3, 9]
     assert scheduled(scoring, targets=["merge"])["merge"] == 1
 
 

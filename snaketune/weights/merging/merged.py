@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights.cast import Cast
+from snaketune.weights.cast import CastWeight
 from snaketune.weights.lora.update import Tile, Update
 from snaketune.weights.merging import survival
 from snaketune.weights.merging.rounding import Rounding
@@ -52,5 +52,5 @@ class Merged(NamedTuple):
 
 
 def merged(name: str, weight: Weight, update: Update | None, rounding: Rounding) -> Source:
-    cast = Cast.of(name, weight)
+    cast = CastWeight.of(name, weight)
     return Merged(cast.spec, weight, update, rounding) if update else cast

@@ -16,7 +16,7 @@ from snaketune.weights.writing.shards import Shard
 STATE = ".snaketune"
 
 
-def new_job(inputs: dict[str, Path], settings: dict[str, Any], output: Path, cores: int) -> Job:
+def new_job(inputs: dict[str, Path], output: Path, cores: int) -> Job:
     if cores < 1:
         raise UserError(f"--cores must be at least 1, not {cores}.")
     if output.exists() and not output.is_dir():
@@ -27,22 +27,22 @@ def new_job(inputs: dict[str, Path], settings: dict[str, Any], output: Path, cor
                 f"The output {output} is the {role}'s own folder, which it would overwrite. "
                 "Name another folder."
             )
-    return Job(inputs, settings, {}, output, output / STATE, cores)
+    return Job(inputs, output, output / STATE, cores)
 
 
-def convert(conversion: Conversion, job: Job) -> None:
-    with claimed(job, conversion.side_files):
+def convert(conversion: Conversion, job: Job, settings: dict[str, Any]) -> None:
+    with claimed(job, settings, conversion.side_files):
         _forget_stale_shards(conversion, job)
         conversion.write(job)
         conversion.finish(job)
 
 
 @contextmanager
-def claimed(job: Job, side_files: Collection[str]) -> Iterator[None]:
+def claimed(job: Job, settings: dict[str, Any], side_files: Collection[str]) -> Iterator[None]:
     """Hold the output folder, unless it holds another command's result or someone's own files."""
     path = job.state / "command.json"
     folders = {name: str(folder.resolve()) for name, folder in job.inputs.items()}
-    command = _without_paths(folders | job.settings)
+    command = _without_paths(folders | settings)
     if not path.exists():
         taken = [*job.output.glob("*.safetensors"), job.output / "config.json"]
         for existing in filter(Path.exists, [*taken, *(job.output / n for n in side_files)]):

@@ -27,15 +27,15 @@ def pace(owner, name, unit, pauses):
 
 
 command = " ".join(sys.orig_argv)
-if "scripts/train.py" in command or " -u -m snaketune.train.worker" in command:
+if "--step train" in command or " -u -m snaketune.train.worker" in command:
     from snaketune.train.metrics import Metrics
 
     pace(Metrics, "add", lambda _, row: row["step"], repeat(3))
-elif "scripts/generate.py" in command:
+elif "--step generate" in command:
     from snaketune.evaluate.journal import Journal
 
     pace(Journal, "add", lambda journal, replies: replies[0].problem, repeat(600))
-elif "scripts/cast.py" in command:
+elif "--step cast" in command:
     from snaketune.weights.writing.shards import Shard
 
     pace(Shard, "write", lambda shard, *_: shard.name, chain([0], repeat(600)))

@@ -1,0 +1,92 @@
+"""The stages that read the training data."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+from snaketune.config.data import DataConfig, DataSource
+from snaketune.config.section import NotInKey, OnlyIfSet
+from snaketune.data.chat import ChatFormat
+from snaketune.data.overlap import ProblemIndex, prepared_samples, report_overlap, source_samples
+from snaketune.data.prepare import prepare
+from snaketune.data.source import Source
+from snaketune.data.tokenizer import Tokenizer
+from snaketune.job import Job
+from snaketune.stage import Sizes, Stage, paths
+from snaketune.store.step import Input
+
+# Five bytes for each token, from text that may be compressed.
+_PREPARED_PER_BYTE = 3
+
+
+class DataStage(Stage):
+    target = resources = "prepare"
+    imports = ("transformers", "jinja2", "pyarrow")
+
+
+class Prepare(DataStage):
+    """Turn the data into tokens with a loss mask, for training and for validation."""
+
+    kind = "prepare"
+    revision = 2
+
+    tokenizer: Input
+    sources: dict[str, Input]
+    set_files: dict[str, Input]
+    settings: DataConfig
+    sets: NotInKey[dict[str, DataSource]]
+    """The evaluation sets whose problems are dropped from training, if any."""
+    max_length: int
+    trust_remote_code: bool
+
+    def key(self) -> dict[str, Any]:
+        return super().key() | ({"sets": _listed(self.sets)} if self.sets else {})
+
+    def run(self, job: Job) -> None:
+        tokenizer, data = Tokenizer(self.tokenizer.path, self.trust_remote_code), self.settings
+        chat = ChatFormat(tokenizer, data.system, data.template_variables)
+        excluded = ProblemIndex(_opened(self.sets, self.set_files, "sets/")) if self.sets else None
+        prepare(chat, paths(self.sources), data, self.max_length, job.output, excluded)
+
+    def disk_bytes(self, sizes: Sizes) -> int:
+        return _PREPARED_PER_BYTE * sum(map(sizes.of, self.sources.values()))
+
+
+class Overlap(DataStage):
+    """Find the evaluation problems in all that the model is trained on, now or in earlier runs."""
+
+    kind = "overlap"
+    revision = 2
+
+    sources: dict[str, Input]
+    set_files: dict[str, Input]
+    earlier: dict[str, Input]
+    """The prepared samples of the runs that this one goes on from."""
+    decoder: Input | None = None
+    training: NotInKey[dict[str, DataSource]]
+    sets: NotInKey[dict[str, DataSource]]
+    trust_remote_code: OnlyIfSet[bool | None] = None
+
+    def key(self) -> dict[str, Any]:
+        readings = [{"name": name} | source.key() for name, source in self.training.items()]
+        sources = [{k: v for k, v in each.items() if k != "weight"} for each in readings]
+        return super().key() | {"sources": sources, "sets": _listed(self.sets)}
+
+    def run(self, job: Job) -> None:
+        earlier = []
+        if self.decoder:
+            tokenizer = Tokenizer(self.decoder.path, bool(self.trust_remote_code))
+            earlier = [prepared_samples(each.path, tokenizer) for each in self.earlier.values()]
+        samples = source_samples(_opened(self.training, self.sources))
+        sets = _opened(self.sets, self.set_files, "sets/")
+        report_overlap(samples, sets, job.output, chain(*earlier))
+
+
+def _listed(sets: Mapping[str, DataSource]) -> list[dict[str, Any]]:
+    return [{"name": name} | sets[name].key() for name in sorted(sets)]
+
+
+def _opened(
+    named: Mapping[str, DataSource], files: Mapping[str, Input], prefix: str = ""
+) -> dict[str, Source]:
+    return {name: Source(files[prefix + name].path, source) for name, source in named.items()}

@@ -1,0 +1,162 @@
+"""The stages that score a model: problems, replies, grades and their comparison."""
+
+from typing import Any
+
+from snaketune.config.cluster import ClusterConfig
+from snaketune.config.data import DataConfig, DataSource
+from snaketune.config.evaluation import Endpoint, EvalConfig
+from snaketune.config.image import ImageConfig
+from snaketune.config.section import NotInKey
+from snaketune.data.chat import ChatFormat
+from snaketune.data.stages import DataStage
+from snaketune.data.tokenizer import Tokenizer
+from snaketune.errors import UserError
+from snaketune.evaluate import records
+from snaketune.files import write_json
+from snaketune.job import Job
+from snaketune.stage import Stage, paths
+from snaketune.store.step import Input
+
+VLLM_IMAGES = {
+    "cuda": "docker://vllm/vllm-openai:v0.32.0",
+    "rocm": "docker://vllm/vllm-openai-rocm:v0.32.0",
+}
+
+
+class Problems(DataStage):
+    """Turn an evaluation set into prompts with checked gold answers."""
+
+    kind = "problems"
+    revision = 2
+
+    tokenizer: Input
+    problems: Input
+    source: DataSource
+    instruction: str | None
+    data: NotInKey[DataConfig]
+    trust_remote_code: bool
+
+    def key(self) -> dict[str, Any]:
+        chat = self.data.model_dump(include={"system", "template_variables"}, exclude_defaults=True)
+        return super().key() | chat
+
+    def run(self, job: Job) -> None:
+        from snaketune.evaluate.problems import build_problems
+
+        tokenizer = Tokenizer(self.tokenizer.path, self.trust_remote_code)
+        chat = ChatFormat(tokenizer, self.data.system, self.data.template_variables)
+        found = build_problems(chat, self.problems.path, self.source, self.instruction, job.cores)
+        found.write(job.output)
+
+
+class Generate(Stage):
+    """Have one model reply to one set's prompts."""
+
+    kind = resources = "generate"
+    target = "evaluate"
+    repeatable = False
+    sharded = True
+    imports = ("torch", "transformers")
+
+    model: Input
+    problems: Input
+    settings: EvalConfig
+    endpoint: NotInKey[Endpoint | None] = None
+    """A running server to ask, in place of loading the model."""
+    seed: int
+    precision: str
+    trust_remote_code: bool
+    device: NotInKey[str]
+    gpus: NotInKey[int]
+
+    def key(self) -> dict[str, Any]:
+        key = super().key()
+        unused = set() if self.settings.temperature else {"samples", "temperature", "top_p", "seed"}
+        if self.uses_server:
+            # Only in our own batches do logits differ with the batch's shape.
+            unused.add("batch_size")
+            key["server"] = (self.endpoint or self.settings.server).key()
+        return {name: value for name, value in key.items() if name not in unused}
+
+    @property
+    def uses_server(self) -> bool:
+        return self.settings.backend == "server"
+
+    @property
+    def starts_on_host(self) -> bool:
+        """A server's image need not run our code."""
+        return self.uses_server
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {"device": self.device, "gpus": self.gpus}
+
+    def image(self, cluster: ClusterConfig) -> ImageConfig | None:
+        image = None if self.endpoint else super().image(cluster)
+        if not (image and self.uses_server and image.kind == "own"):
+            return image
+        if cluster.runtime == "host":
+            return None
+        # Our images hold no server, and the run would find that out only after training.
+        if not self.settings.server.command and image.source in VLLM_IMAGES:
+            return ImageConfig(source=VLLM_IMAGES[image.source])
+        raise UserError(
+            f"The image {image.source} holds no model server. Set cluster.stages.generate.image to "
+            "an image that has the server's program, or to host."
+        )
+
+    def run(self, job: Job) -> None:
+        from snaketune.evaluate.generation import generate
+
+        generate(self, job)
+
+    def finish(self, job: Job) -> None:
+        from snaketune.evaluate.generation import gather
+
+        gather(self, job)
+
+
+class GradeReplies(Stage):
+    """Judge each reply against its gold answer."""
+
+    kind = resources = "grade"
+    target = "evaluate"
+    imports = ("math_verify",)
+
+    replies: Input
+    problems: Input
+    seconds: float
+    grader: dict[str, str]
+    """The libraries' versions, so that both models get the same ones."""
+
+    def run(self, job: Job) -> None:
+        from snaketune.evaluate.grading import grade_replies
+
+        replies = records.read_records(self.replies.path / records.REPLIES, records.Reply)
+        problem_set = records.ProblemSet.read(self.problems.path)
+        grades = grade_replies(problem_set, replies, job.cores, self.seconds)
+        records.write_records(job.output / records.GRADES, grades)
+        write_json(job.output / records.GRADER, records.grader_versions())
+
+
+class Compare(Stage):
+    """Write metrics.json: both models' scores, and what the other steps measured."""
+
+    kind = "compare"
+    target = "evaluate"
+    revision = 2
+
+    prepare: Input
+    overlap: Input
+    train: Input
+    merge: Input
+    grades: dict[str, Input]
+    """As MODEL/SET."""
+    problems: dict[str, Input]
+    """As problems/SET."""
+    held_out: Input | None = None
+
+    def run(self, job: Job) -> None:
+        from snaketune.evaluate.comparison import compare
+
+        write_json(job.output / "metrics.json", compare(paths(self.inputs())))

@@ -1,0 +1,59 @@
+"""The one private command that the rules run: a part of a planned step, or linking the results."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from snaketune import command
+from snaketune.files import read_json
+from snaketune.images.container import Container
+from snaketune.preflight import figures
+from snaketune.stage import Stage
+from snaketune.store.plan import Plan
+from snaketune.store.product import Product
+from snaketune.store.runner import run_step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plan", type=Path, required=True)
+    parser.add_argument("--step", help="without it, the results are linked")
+    parser.add_argument("--part", type=int, default=0)
+    parser.add_argument("--cores", type=int, default=1)
+    parser.add_argument("--log", type=Path)
+    parser.add_argument("--run", type=int, help="link only this run of a sweep")
+    args = parser.parse_args()
+    plan = Plan.read(args.plan)
+    if not args.step:
+        _link(plan, args.run)
+        return
+    step = plan.step(args.step)
+    stage = Stage.of(step)
+    if (container := Container.of_this_job()) and not stage.starts_on_host:
+        words, environment = container.module("snaketune.pipeline.job", sys.argv[1:])
+        os.execvpe(words[0], words, environment)
+    run_step(
+        plan,
+        step,
+        lambda job: stage.located(job.inputs).run(job),
+        lambda job: stage.located(job.inputs).finish(job),
+        *(args.part, args.cores, args.log),
+    )
+
+
+def _link(plan: Plan, run: int | None) -> None:
+    from snaketune.pipeline.results import link_all, link_run
+
+    if run is not None:
+        link_run(plan, run)
+        return
+    link_all(plan)
+    # The terminal does not see what a Slurm job prints.
+    for step in (step for step in map(plan.step, plan.waits) if step.kind == "preflight"):
+        file = Product(plan.store, step.product).output / figures.FILE
+        print(f"{figures.summary(read_json(file))}\nThe figures are in {file}")
+
+
+if __name__ == "__main__":
+    command.run(main)

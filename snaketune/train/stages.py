@@ -1,0 +1,140 @@
+"""The stages that train a model, and that measure a written model's loss."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from snaketune.config.cluster import ClusterConfig
+from snaketune.config.image import ImageConfig
+from snaketune.config.schema import Config
+from snaketune.config.section import NotInKey
+from snaketune.config.supervision import Supervision
+from snaketune.config.training import LoraConfig, TrainConfig
+from snaketune.errors import UserError
+from snaketune.files import write_json
+from snaketune.job import Job
+from snaketune.models.anatomy import anatomy_of
+from snaketune.preflight.stages import OnRanks
+from snaketune.sources.model_files import hub_id
+from snaketune.stage import Sizes, Stage
+from snaketune.store.step import Input
+from snaketune.train.start import resolve_lora
+
+
+class Train(OnRanks):
+    """Train a LoRA adapter on the prepared samples."""
+
+    kind = target = "train"
+    repeatable = False
+
+    model: Input
+    train: Input
+    validation: Input
+    start: Input | None = None
+    """An adapter to go on from."""
+    settings: TrainConfig
+    lora: LoraConfig
+    seed: int
+    precision: str
+    trust_remote_code: bool
+
+    name: NotInKey[str]
+    base_model: NotInKey[str]
+    hub_id: NotInKey[str | None]
+    """The base model's, for the adapter to name. A local path is not for others to see."""
+    device: NotInKey[str]
+    nodes: NotInKey[int]
+    ranks_per_node: NotInKey[int]
+    supervision: NotInKey[Supervision]
+    scored_steps: NotInKey[list[int]]
+    """Steps whose checkpoints are saved and kept, for `eval.checkpoints`."""
+
+    @classmethod
+    def configured(cls, config: Config, **inputs: Input | None) -> Self:
+        cluster = config.cluster
+        return cls(
+            **inputs,
+            settings=config.train,
+            lora=resolve_lora(config),
+            seed=config.seed,
+            precision=config.resolved_precision,
+            trust_remote_code=config.model.trust_remote_code,
+            name=config.name,
+            base_model=config.model.source,
+            hub_id=hub_id(config.model.source),
+            device=cluster.device_for("train"),
+            nodes=cluster.nodes,
+            ranks_per_node=cluster.ranks,
+            supervision=cluster.supervision(),
+            scored_steps=config.eval.checkpoints,
+        )
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return self.model_dump(include={"device", "nodes", "ranks_per_node"})
+
+    def needed_imports(self) -> list[str]:
+        return [*super().needed_imports(), *self.settings.log_to]
+
+    def image(self, cluster: ClusterConfig) -> ImageConfig | None:
+        image = super().image(cluster)
+        if image and image.kind == "own" and self.settings.log_to and cluster.runtime != "host":
+            trackers = image.args.get("TRACKERS", "no" if image.source == "cpu" else "yes")
+            if trackers.lower() not in ("yes", "true", "1"):
+                raise UserError(
+                    f"train.log_to needs packages that the image {image.source} lacks. Add "
+                    "`args: {TRACKERS: yes}` to it."
+                )
+        return image
+
+    def disk_bytes(self, sizes: Sizes) -> int:
+        if not (shape := anatomy_of(sizes.model_config)):
+            return 0
+        values = shape.adapter_values(self.lora.targets, self.lora.rank)
+        # One more while it is being written. Each holds the adapter and two moments, in fp32.
+        checkpoints = self.settings.keep_checkpoints + len(self.scored_steps) + 1
+        return 4 * values * (1 + 3 * checkpoints)
+
+    def as_job(self, job: Job) -> Job:
+        unkeyed = self.settings.outside_key() - {"max_length"}
+        options = self.settings.model_dump(mode="json", include=unkeyed)
+        options |= self.model_dump(mode="json", include=self.outside_key())
+        return replace(job, settings=self.key(), options=options)
+
+    def run(self, job: Job) -> None:
+        from snaketune.train.launch import launch_training
+
+        launch_training(self.as_job(job))
+
+
+class Validate(Stage):
+    """Take the merged model's loss on the validation samples, to set beside the adapter's."""
+
+    kind = "validate"
+    target = "evaluate"
+    resources = "generate"
+    repeatable = False
+    imports = ("torch", "transformers")
+
+    model: Input
+    samples: Input
+    precision: str
+    trust_remote_code: bool
+    device: NotInKey[str]
+    gpus: NotInKey[int]
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {"device": self.device, "gpus": self.gpus}
+
+    def run(self, job: Job) -> None:
+        import torch
+
+        from snaketune.data.samples import Samples
+        from snaketune.devices import pick_device
+        from snaketune.train.held_out import held_out_loss
+
+        torch.set_num_threads(job.cores)
+        samples, device = Samples(self.samples.path), pick_device(self.device)
+        model = self.model.path
+        loss = held_out_loss(model, samples, device, self.precision, self.trust_remote_code)
+        write_json(job.output / "held_out.json", {"loss": loss})

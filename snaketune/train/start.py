@@ -1,0 +1,58 @@
+"""The adapter that training goes on from, as `lora.start_from` names it."""
+
+import math
+from pathlib import Path
+
+from snaketune.config.schema import Config
+from snaketune.config.training import LoraConfig
+from snaketune.errors import UserError
+from snaketune.files import read_json
+from snaketune.store.claims import RESULTS
+from snaketune.weights.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from snaketune.weights.lora.adapter_settings import check_trainable
+
+ADAPTER_FILES = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+
+
+def resolve_lora(config: Config) -> LoraConfig:
+    """The `lora` section, with what a starting adapter supplies."""
+    lora = config.lora
+    if not lora.start_from:
+        return lora.model_copy(update={"alpha": lora.key()["alpha"]})
+    file = start_folder(config) / ADAPTER_CONFIG
+    theirs = read_json(file)
+    if not isinstance(theirs, dict) or theirs.get("peft_type") != "LORA":
+        raise UserError(f"lora.start_from: {file} does not describe a LoRA adapter.")
+    try:
+        check_trainable(theirs, file)
+    except UserError as error:
+        raise UserError(f"lora.start_from: {error}") from None
+    rank, targets = theirs.get("r", 8), theirs.get("target_modules") or lora.targets
+    # rsLoRA divides by the rank's root, which is plain LoRA with another alpha.
+    alpha = theirs.get("lora_alpha", 8) * (math.sqrt(rank) if theirs.get("use_rslora") else 1)
+    supplied = {
+        "rank": rank,
+        "alpha": float(alpha),
+        "targets": [targets] if isinstance(targets, str) else sorted(set(targets)),
+    }
+    for name in sorted(lora.model_fields_set & supplied.keys()):
+        if getattr(lora, name) and lora.key()[name] != supplied[name]:
+            raise UserError(
+                f"lora.{name} is {getattr(lora, name)}, but the adapter in lora.start_from has "
+                f"{supplied[name]}. Leave lora.{name} out."
+            )
+    return lora.model_copy(update=supplied)
+
+
+def start_folder(config: Config) -> Path:
+    typed = Path(config.lora.start_from or "").expanduser()
+    if typed.parent.resolve() == (RESULTS / config.name).resolve():
+        raise UserError(
+            f"lora.start_from: {typed} is this run's own result, so each run would train once "
+            "more. Give the new run another `name`."
+        )
+    for name in ADAPTER_FILES:
+        if not (typed / name).is_file():
+            raise UserError(f"lora.start_from: {typed / name} does not exist. Name a PEFT adapter.")
+    # Resolved now, since a link in results/ can move while this run queues.
+    return typed.resolve()

@@ -1,0 +1,98 @@
+"""The stages that rewrite weights, shard by shard."""
+
+from snaketune.config.cluster import ClusterConfig
+from snaketune.config.data import DataConfig
+from snaketune.config.schema import MergeConfig
+from snaketune.config.section import NotInKey
+from snaketune.job import Job
+from snaketune.stage import Sizes, Stage
+from snaketune.store.product import Product
+from snaketune.store.step import Input
+from snaketune.weights.cast import plan_cast
+from snaketune.weights.lora.kept_checkpoint import find_checkpoint, write_adapter
+from snaketune.weights.merge import plan_merge
+from snaketune.weights.side_files import copy_side_file, remove_local_paths
+from snaketune.weights.writing.conversion import Conversion
+
+
+class Cast(Stage):
+    """Write an fp8 model as bf16."""
+
+    kind = target = resources = "cast"
+    sharded = True
+    imports = ("tqdm",)
+
+    model: Input
+
+    def run(self, job: Job) -> None:
+        plan_cast(self.model.path).write(job)
+
+    def finish(self, job: Job) -> dict[str, str]:
+        return plan_cast(self.model.path).finish(job)
+
+    def disk_bytes(self, sizes: Sizes) -> int:
+        return _model_bytes(sizes, width=2)
+
+
+class Merge(Stage):
+    """Add the adapter to the published weights, which are half the size of their cast."""
+
+    kind = target = resources = "merge"
+    revision = 2
+    sharded = True
+    imports = ("torch", "tqdm", "transformers", "jinja2")
+
+    base: Input
+    adapter: Input
+    companions: Input | None = None
+    settings: MergeConfig
+    seed: int
+    # These show which token ends a reply, and the adapter's key has them already.
+    data: NotInKey[DataConfig]
+    trust_remote_code: NotInKey[bool]
+
+    def run(self, job: Job) -> None:
+        self._conversion().write(job)
+
+    def finish(self, job: Job) -> dict[str, str]:
+        from snaketune.data.stop_tokens import name_stop_tokens
+
+        hashes = self._conversion().finish(job)
+        for file in self.companions.path.iterdir() if self.companions else ():
+            copy_side_file(file.name, file.parent, job.output)
+        remove_local_paths(job.output)
+        name_stop_tokens(job.output, self.trust_remote_code, self.data.template_variables)
+        return hashes
+
+    def disk_bytes(self, sizes: Sizes) -> int:
+        return _model_bytes(sizes, width=1 if self.settings.dtype == "fp8" else 2)
+
+    def _conversion(self) -> Conversion:
+        dtype, rounding = self.settings.dtype, self.settings.rounding
+        return plan_merge(self.base.path, self.adapter.path, dtype, rounding, self.seed)
+
+
+class CheckpointAdapter(Stage):
+    """Write a kept training checkpoint as a PEFT adapter."""
+
+    kind = "checkpoint"
+    resources = "merge"
+
+    adapter: Input
+    """Checkpoints are not sealed, so the final adapter stands for the run that they are of."""
+    number: int
+
+    def key(self) -> dict[str, int]:
+        return {"step": self.number}
+
+    def image(self, cluster: ClusterConfig) -> None:
+        return None
+
+    def run(self, job: Job) -> None:
+        checkpoint = find_checkpoint(Product.holding(self.adapter.path).state, self.number)
+        write_adapter(checkpoint, self.adapter.path, job.output)
+
+
+def _model_bytes(sizes: Sizes, width: int) -> int:
+    stored = sizes.model_config.get("dtype") or sizes.model_config.get("torch_dtype")
+    return sizes.of(sizes.model) * width // (1 if sizes.is_fp8 else 4 if stored == "float32" else 2)

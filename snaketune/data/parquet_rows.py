@@ -17,16 +17,14 @@ from snaketune.errors import UserError
 
 def read_parquet_rows(path: Path, is_known: Callable[[str], bool]) -> Iterator[Row]:
     with ExitStack() as files:
-        file = files.enter_context(path.open("rb"))
+        file: Any = files.enter_context(path.open("rb"))
         if file.peek(4)[:4] != b"PAR1":
             # Parquet is read from its end, which a gzip stream cannot do.
             unpacked = files.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(files.enter_context(open_bytes(path)), unpacked)
-            table_bytes: Any = unpacked
-        else:
-            table_bytes = file
+            file = unpacked
         try:
-            table = pq.ParquetFile(table_bytes, buffer_size=1 << 20, pre_buffer=False)
+            table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
             # Other columns can be large, so only their names are passed on, for error messages.
             unread = dict.fromkeys(names)

@@ -2,8 +2,8 @@
 
 import sqlite3
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import xxhash
@@ -16,16 +16,20 @@ def fingerprint(tokens: NDArray[np.int32], trained: NDArray[np.bool_]) -> bytes:
     return xxhash.xxh3_128_digest(tokens.astype("<i4").tobytes() + trained.tobytes())
 
 
-class Pool:
+class Pool(ExitStack):
     """Samples in the order added, and in the order of their hashes, which is as good as random."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         folder.mkdir(parents=True, exist_ok=True)
-        self._paths = folder / "pool.bin", folder / "pool.sqlite"
-        self._paths[1].unlink(missing_ok=True)
-        self._arrays = self._paths[0].open("w+b")
+        arrays, self._index_path = folder / "pool.bin", folder / "pool.sqlite"
+        self._arrays = self.enter_context(arrays.open("w+b"))
+        self._index_path.unlink(missing_ok=True)
+        for path in (arrays, self._index_path):
+            self.callback(path.unlink, missing_ok=True)
         # Only this process uses the file, and some cluster file systems have no locks.
-        self._index = sqlite3.connect(f"{self._paths[1].absolute().as_uri()}?nolock=1", uri=True)
+        address = f"{self._index_path.absolute().as_uri()}?nolock=1"
+        self._index = self.enter_context(closing(sqlite3.connect(address, uri=True)))
         self._index.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
             "CREATE TABLE samples (hash BLOB, source TEXT, start INT, length INT, held_out INT);"
@@ -82,13 +86,4 @@ class Pool:
         try:
             return self._index.execute(statement, values)
         except sqlite3.OperationalError as error:
-            raise OSError(f"{self._paths[1]}: {error}") from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._index.close()
-        for path in self._paths:
-            path.unlink(missing_ok=True)
-        self._arrays.close()
+            raise OSError(f"{self._index_path}: {error}") from None

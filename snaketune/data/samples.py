@@ -7,7 +7,6 @@ and how many of its tokens are trained).
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -36,12 +35,12 @@ class Samples:
         return np.array(self._tokens[span], np.int64), np.array(self._trained[span])
 
 
-class SampleWriter:
+class SampleWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         folder.mkdir(parents=True, exist_ok=True)
-        self._files = ExitStack()
         self._tokens, self._trained, self._sizes = (
-            self._files.enter_context((folder / f"{name}.bin").open("wb"))
+            self.enter_context((folder / f"{name}.bin").open("wb"))
             for name in ("tokens", "trained", "sizes")
         )
 
@@ -53,12 +52,6 @@ class SampleWriter:
         self._tokens.write(ids.tobytes())
         self._trained.write(mask.tobytes())
         self._sizes.write(np.array([len(ids), mask.sum()], _INT32).tobytes())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._files.close()
 
 
 def _map(path: Path, dtype: str) -> NDArray:

@@ -1,6 +1,6 @@
 """python benchmarks/prepare.py --model DIR --text FILE [--samples 75000]
 
-Time scripts/prepare.py, and take its peak memory, at a tenth of the samples and at all of them.
+Time the preparation of samples, and take its peak memory, at a tenth of them and at all of them.
 Samples of about 700 tokens are shuffled together from the sentences of FILE: JSON Lines with a
 `solution` column, such as MATH-500. The peer is a loop over transformers' `apply_chat_template`.
 """
@@ -14,7 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from snaketune import ROOT
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.files import read_json
 from snaketune.processes import available_cores
@@ -26,6 +25,17 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stderr=subprocess.DEVNULL)
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
+PREPARE = """
+import sys
+from pathlib import Path
+from snaketune.config.data import DataConfig
+from snaketune.data.chat import ChatFormat
+from snaketune.data.prepare import prepare
+from snaketune.data.tokenizer import Tokenizer
+model, data, output = map(Path, sys.argv[1:])
+settings = DataConfig(train=str(data), duplicates="keep")
+prepare(ChatFormat(Tokenizer(model)), {"train": data}, settings, None, output)
 """
 
 
@@ -44,8 +54,7 @@ def main() -> None:
         data, output = Path(scratch, "samples.jsonl"), Path(scratch, "prepared")
         for count in (args.samples // 10, args.samples):
             write_samples(data, sized, count)
-            flags = ["--model", args.model, "--input", data, "--output", output]
-            command = [sys.executable, ROOT / "scripts/prepare.py", *flags]
+            command = [sys.executable, "-c", PREPARE, args.model, data, output]
             started = time.perf_counter()
             usage = subprocess.check_output([sys.executable, "-c", MEASURE, *command])
             seconds = time.perf_counter() - started

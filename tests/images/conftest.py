@@ -5,8 +5,7 @@ from pathlib import Path
 
 import local_cluster
 import pytest
-from commands import script_words
-from images.tools import add_base_image, output_of, pyxis_plugin
+from images.tools import add_base_image, build_with, output_of, pyxis_plugin
 from installed import need_image_tools, need_slurm
 
 DOCKERFILE = """\
@@ -57,8 +56,7 @@ def busybox_dockerfile(scratch):
 
 @pytest.fixture(scope="session")
 def small_image(scratch, busybox_dockerfile):
-    words = ["--source", busybox_dockerfile, "--builder", "buildah", "--output", "small.sqsh"]
-    output_of(*script_words("image", *words), cwd=scratch)
+    build_with("buildah", busybox_dockerfile, scratch / "small.sqsh")
     return scratch / "small.sqsh"
 
 

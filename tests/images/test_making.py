@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from commands import script
-from images.tools import SLOW, need_runtime, output_of
+from images.tools import SLOW, build_with, need_runtime, output_of
 from installed import need_image_tools
 from workflow.work_folder import WorkFolder
 
@@ -108,7 +108,7 @@ def test_each_tool_imports_what_was_pushed(pushed, registry, tool, tmp_path):
 
 @slow
 def test_podman_builds_with_the_sites_wheels_and_bundle_and_keeps_neither(
-    busybox_dockerfile, tmp_path
+    busybox_dockerfile, tmp_path, monkeypatch
 ):
     need_image_tools("podman")
     (tmp_path / "my wheels").mkdir()
@@ -119,10 +119,9 @@ def test_podman_builds_with_the_sites_wheels_and_bundle_and_keeps_neither(
         ". /context/site/variables.sh && cat $PIP_FIND_LINKS/* $PIP_CERT > /seen\n"
     )
     image = tmp_path / "a.sqsh"
-    words = ["--source", tmp_path / "Dockerfile", "--builder", "podman", "--output", image]
-    site = {"PIP_FIND_LINKS": str(tmp_path / "my wheels"), "PIP_CERT": str(tmp_path / "site.pem")}
-    done = image_script(*words, **site)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "my wheels"))
+    monkeypatch.setenv("PIP_CERT", str(tmp_path / "site.pem"))
+    build_with("podman", tmp_path / "Dockerfile", image)
     assert output_of("unsquashfs", "-cat", image, "seen") == "wheel bundle"
     assert "context/" not in output_of("unsquashfs", "-l", image)
 
@@ -130,10 +129,8 @@ def test_podman_builds_with_the_sites_wheels_and_bundle_and_keeps_neither(
 @slow
 def test_a_failed_build_shows_why_and_writes_nothing(busybox_dockerfile, tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM localhost/busybox\nRUN echo no $((6 * 7)); false\n")
-    words = ["--source", tmp_path / "Dockerfile", "--builder", "buildah"]
-    done = image_script(*words, "--output", tmp_path / "a.sqsh")
-    assert done.returncode == 1
-    assert "no 42" in done.stderr.partition("error: buildah could not build the image")[2]
+    with pytest.raises(UserError, match=r"(?s)buildah could not build the image.*no 42"):
+        build_with("buildah", tmp_path / "Dockerfile", tmp_path / "a.sqsh")
     assert [path.name for path in tmp_path.iterdir()] == ["Dockerfile"]
 
 

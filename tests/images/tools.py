@@ -7,6 +7,11 @@ from pathlib import Path
 import pytest
 from installed import need_image_tools
 
+from snaketune import ROOT
+from snaketune.config.image import ImageConfig
+from snaketune.images.making import build_image
+from snaketune.pipeline.images import recipe_for
+
 RUNTIMES = ["apptainer", "enroot", "pyxis"]
 SLOW = [pytest.mark.slow, pytest.mark.xdist_group("images")]
 
@@ -38,6 +43,10 @@ def output_of(*words, stderr=subprocess.PIPE, **options):
 
 def all_output_of(*words, **options):
     return output_of(*words, stderr=subprocess.STDOUT, **options)
+
+
+def build_with(builder, dockerfile, image):
+    build_image(recipe_for(ImageConfig(source=str(dockerfile)), ROOT), image, builder, 2)
 
 
 def add_base_image(name, rootfs):

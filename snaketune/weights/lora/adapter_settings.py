@@ -59,7 +59,7 @@ def check_trainable(config: dict[str, Any], file: Path) -> None:
     if used := sorted(_in_use(config) & _MERGED_ONLY):
         raise UserError(
             f"{file} sets {', '.join(used)}, and training goes on only from plain LoRA. "
-            "Merge it into its base with scripts/merge.py, and tune that model instead."
+            "Merge it into its base with `snaketune merge`, and tune that model instead."
         )
 
 

@@ -1,4 +1,4 @@
-"""The library behind snaketune's workflow and scripts.
+"""The library behind snaketune's workflow and commands.
 
 Only `SNAKEFILE` is public, for `include:` and `module`. The rest of the interface is the targets,
 the config keys, the commands' flags and the stored files: see docs/architecture.md.
@@ -9,6 +9,7 @@ from pathlib import Path
 __version__ = "0.2.0"
 __all__ = ["SNAKEFILE"]
 
-ROOT = Path(__file__).absolute().parents[1]
-"""Holds the Snakefile, rules/, scripts/ and this package, in a checkout and in a wheel alike."""
+PACKAGE = Path(__file__).absolute().parent
+ROOT = PACKAGE / "workflow" if (PACKAGE / "workflow").is_dir() else PACKAGE.parent
+"""Holds the Snakefile, rules/ and config/: package data in a wheel, and else the checkout."""
 SNAKEFILE = str(ROOT / "Snakefile")

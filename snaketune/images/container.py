@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from snaketune import ROOT
+from snaketune import PACKAGE
 from snaketune.errors import UserError
 from snaketune.images import runtimes
 from snaketune.images.mounts import Mount, covers_for_host_packages, links_in, mounts_for
@@ -208,7 +208,7 @@ class Container:
         if missing := [path for path in asked if not path.exists()]:
             raise UserError(f"cluster.mounts: {missing[0]} is not on {os.uname().nodename}.")
         mounts = mounts_for([work, work / "logs", scratch, _hub_cache(), *asked, *self._paths()])
-        code = [Mount((ROOT / "snaketune").resolve(), CODE / "snaketune", True)]
+        code = [Mount(PACKAGE.resolve(), CODE / "snaketune", True)]
         shown = [*mounts, *(_UNASKED if self.runtime == "apptainer" else ())]
         covers = covers_for_host_packages(shown, work, (scratch / "empty").resolve())
         return [*mounts, *dict.fromkeys(covers), *code]

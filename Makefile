@@ -13,8 +13,7 @@ UNIT_TESTS = tests/test_config.py tests/test_imports.py tests/data tests/sources
 .PHONY: run env dev-env trackers check test-unit test test-slow test-all test-tools lint cluster cluster-stop
 
 run: env
-	@$(BIN)/snakemake --cores $(CORES) all
-	@$(BIN)/python scripts/report.py --summary results/demo
+	@$(BIN)/snaketune run --cores $(CORES)
 
 env:
 	@envs/install.sh "$(PYTHON)" .venv main

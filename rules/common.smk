@@ -10,32 +10,9 @@ ROOT = Path(str(workflow.current_basedir)).absolute().parent
 sys.path.insert(0, str(ROOT))
 
 from snaketune.pipeline.host import Host
-from snaketune.pipeline.schedule import Request
 
-IS_MODULE = not workflow.modifier.is_main_snakefile()
-
-# Each `use rule` reads a module again, and all must share one plan.
-if not hasattr(workflow, "snaketune"):
-    workflow.snaketune = Host(ROOT, config, workflow.modifier.modify_rulename("*"))
-    if workflow.is_main_process:
-        workflow.snaketune.begin(
-            whole_config=workflow.modifier_stack[0].globals["config"],
-            files=[Path(file) for file in workflow.configfiles],
-            has_own_rules=Path(str(workflow.main_snakefile)).absolute() != ROOT / "Snakefile",
-        )
-    else:
-        workflow.snaketune.join()
-HOST = workflow.snaketune
-HOST.check_use(config, workflow.modifier.path_modifier.prefix)
-INVOCATION = HOST.invocation
-
-if not IS_MODULE:
-    # Jobs read the plan alone, so the config may be edited or removed while they queue.
-    workflow.config_settings.configfiles = []
-    workflow.config_settings.config_args = []
-
-USES_CONDA = "conda" in {str(method) for method in workflow.deployment_settings.deployment_method}
-PYTHON = "python" if USES_CONDA else sys.executable
+HOST = Host.of(workflow, ROOT, config)
+INVOCATION, PYTHON, scheduled = HOST.invocation, HOST.python, HOST.scheduled
 is_local, resources = INVOCATION.is_local, INVOCATION.resources
 ENVIRONMENT = INVOCATION.conda_environment()
 
@@ -45,40 +22,6 @@ wildcard_constraints:
     part=r"\d+",
 
 
-def scheduled():
-    """The invocation, knowing its steps. Snakemake reveals the targets only after parsing."""
-    if workflow.is_main_process:
-        asked = workflow.dag_settings
-        files = {rule.name: Path(str(rule.snakefile)) for rule in workflow.rules}
-        targets = asked.until or asked.targets or [workflow.default_target]
-        forced = [*asked.forcerun, *(targets if asked.forcetargets else ())]
-        request = Request(
-            targets=as_planned(HOST.targets(targets, files), files),
-            redo=as_planned(HOST.our_rules(forced, files), files),
-            omit=as_planned(HOST.our_rules(asked.omit_from, files), files),
-            # A picture of the workflow shows every stage, cached or not.
-            redo_all=asked.forceall or not {"--dag", "--rulegraph"}.isdisjoint(sys.argv),
-        )
-        # Without an executor, Snakemake only lists or draws.
-        dry_run = workflow.executor_plugin is None or workflow.dryrun
-        INVOCATION.schedule(request, dry_run, on_slurm=not dry_run and workflow.non_local_exec)
-        # One run that diverges should not stop the others of a sweep.
-        if INVOCATION.is_sweep and not dry_run:
-            workflow.execution_settings.keep_going = True
-    return INVOCATION
-
-
-def as_planned(names, files):
-    """A working rule stands for the kind of step whose markers it writes."""
-    kinds = {
-        name: f"kind:{Path(rule.output[0]).parent.name}"
-        for rule in workflow.rules
-        for name in HOST.our_rules([rule.name], files)
-        if rule.output
-    }
-    return {kinds.get(name, name) for name in names}
-
-
 def results(wildcards):
     return scheduled().results_marker()
 
@@ -86,7 +29,7 @@ def results(wildcards):
 def finished(target="all"):
     """Public: the input for a user's own rule that reads results/NAME/."""
     HOST.wait_for(target)
-    return lambda wildcards: HOST.finished_marker(scheduled())
+    return lambda wildcards: HOST.finished_marker()
 
 
 def role(name, *makers):
@@ -123,10 +66,9 @@ def log_file():
 
 
 def all_cores():
-    return max(1, workflow.resource_settings.cores or 1)
+    return HOST.cores
 
 
 def run_stage(wildcards, threads):
     """`python -m snaketune.pipeline.job`, which calls the stage's `run` for one part of a step."""
-    submitted = not workflow.is_main_process
-    return INVOCATION.command(PYTHON, wildcards.step, wildcards.part, threads, submitted)
+    return INVOCATION.command(PYTHON, wildcards.step, wildcards.part, threads, HOST.is_job)

@@ -1,14 +1,19 @@
-"""The entry point of every script: logging, users' errors, and the two ways to be run."""
+"""What each of our processes starts with: logging, and errors without a traceback."""
 
 import errno
 import logging
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from snaketune.errors import UserError
 
 log = logging.getLogger(__name__)
+
+WATCHER_VARIABLE = "SNAKETUNE_WATCHER"
+"""Names the folder in which `snaketune run` looks for these two files."""
+WATCHED_PLAN, WATCHED_WARNINGS = "plan.json", "warnings.log"
 
 
 def run(main: Callable[[], None]) -> None:
@@ -20,17 +25,23 @@ def run(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if not isinstance(error, UserError) and _is_a_full_disk(error):
-            log.error(
-                "error: %s. Make room, then run the same command again: finished work is kept. "
-                "`snaketune gc` shows what can go.",
-                error,
-            )
-        elif isinstance(error, UserError | OSError):
-            log.error("error: %s", error)
-        else:
-            log.exception("error: this is not a failure that snaketune foresaw")
+        log_error(error)
         sys.exit(1)
+
+
+def log_error(error: Exception) -> None:
+    if not isinstance(error, UserError) and _is_a_full_disk(error):
+        log.error(
+            "error: %s. Make room, then run the same command again: finished work is kept. "
+            "`snaketune gc` shows what can go.",
+            error,
+        )
+    elif isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        log.error("error: this locale cannot write %a. Export PYTHONUTF8=1.", error.object[:200])
+    elif isinstance(error, UserError | OSError):
+        log.error("error: %s", error)
+    else:
+        log.error("error: this is not a failure that snaketune foresaw", exc_info=error)
 
 
 def _is_a_full_disk(error: Exception) -> bool:
@@ -47,5 +58,10 @@ def log_to_stderr() -> None:
     console = logging.StreamHandler()
     console.setLevel(logging.INFO)
     logger.addHandler(console)
+    # A job may outlive the run that was watched, and its logs.
+    if (watcher := os.environ.get(WATCHER_VARIABLE)) and Path(watcher).is_dir():
+        warnings = logging.FileHandler(Path(watcher, WATCHED_WARNINGS), encoding="utf-8")
+        warnings.setLevel(logging.WARNING)
+        logger.addHandler(warnings)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False

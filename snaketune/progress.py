@@ -18,7 +18,7 @@ class Progress:
     def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit = label, total, unit
         self._done = self._done_at_start = done
-        self._started = self._last_line = time.monotonic()
+        self._started = self._last_line = self._last_shown = time.monotonic()
         # `disable=None` hides the bar when stderr is no terminal, as in a Slurm log.
         self._bar = tqdm(
             desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", disable=None
@@ -29,9 +29,11 @@ class Progress:
         self._bar.set_postfix_str(note, refresh=False)
         self._bar.update(amount)
         now = time.monotonic()
-        if now - self._last_line >= SECONDS_BETWEEN_LINES or self._done == self._total:
-            self._last_line = now
-            level = logging.INFO if self._bar.disable else logging.DEBUG
+        is_due = now - self._last_shown >= SECONDS_BETWEEN_LINES or self._done == self._total
+        # `snaketune run` reads the log, so early on it gets more lines than the console does.
+        if is_due or now - self._last_line >= max(1, (now - self._started) / 20):
+            self._last_line, self._last_shown = now, now if is_due else self._last_shown
+            level = logging.INFO if is_due and self._bar.disable else logging.DEBUG
             log.log(level, "%s", self._line(now - self._started, note))
 
     def _line(self, seconds: float, note: str) -> str:

@@ -11,6 +11,7 @@ from snaketune.errors import did_you_mean
 
 COMMANDS = {
     "init": "make a work folder",
+    "run": "run the pipeline, and show its progress and scores",
     "plan": "show what will run, and its disk space and GPU memory",
     "status": "show where each step stands, and why it will run",
     "verify": "hash the store again, and set aside what is damaged",
@@ -50,5 +51,8 @@ def dispatch(words: list[str]) -> None:
             module.add_flags(own)
     if words[0] not in COMMANDS and not words[0].startswith("-"):
         parser.error(f"there is no command '{words[0]}'. {did_you_mean(words[0], COMMANDS)}")
-    args = parser.parse_args(words)
+    args, unknown = parser.parse_known_args(words)
+    if unknown and "other_flags" not in args:
+        args.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.other_flags = unknown
     args.main(args)

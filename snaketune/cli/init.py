@@ -22,6 +22,6 @@ def main(args: argparse.Namespace) -> None:
     print(
         f"\nEdit {DEFAULT_FILE}, and for a cluster slurm/site.yaml. Then:\n"
         f"  cd {shlex.quote(str(args.folder))}\n"
-        "  snakemake --cores all all         # on this machine\n"
-        "  snakemake --profile slurm all     # on Slurm"
+        "  snaketune run                    # on this machine\n"
+        "  snaketune run --profile slurm    # on Slurm"
     )

@@ -14,6 +14,8 @@ from snaketune.config.runs import Runs, load_runs
 from snaketune.errors import UserError
 
 DEFAULT_FILE = Path("snaketune.yaml")
+ASSIGNMENTS_VARIABLE = "SNAKETUNE_ASSIGNMENTS"
+"""Carries `--set`, as a JSON list, from `snaketune run` to Snakemake's process."""
 
 
 def work_folder_runs(

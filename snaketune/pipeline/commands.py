@@ -3,11 +3,14 @@
 import shlex
 from pathlib import Path
 
+from snaketune import PACKAGE, ROOT
 from snaketune.config.cluster import ClusterConfig
+from snaketune.files import hash_json, replace_link
 from snaketune.images import container
 from snaketune.images.making import IMAGE_FILE
 from snaketune.pipeline.images import ready_file
 from snaketune.stage import Stage
+from snaketune.store.claims import RUNS
 from snaketune.store.plan import Plan
 from snaketune.store.product import Product
 from snaketune.store.step import Step
@@ -15,11 +18,21 @@ from snaketune.store.step import Step
 _COLOSSALAI_IN_OUR_IMAGES = "/opt/colossalai"
 
 
-def job_command(root: Path, python: str, plan_file: Path, *arguments: object) -> str:
+def job_command(python: str, plan_file: Path, *arguments: object) -> str:
     # -P, so that no file in the work folder is taken for a module.
     words = [python, "-P", "-m", "snaketune.pipeline.job", "--plan", plan_file, *arguments]
-    path = f'PYTHONPATH={shlex.quote(str(root))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    path = f'PYTHONPATH={shlex.quote(str(_import_path()))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     return f"{path} {shlex.join(map(str, words))}"
+
+
+def _import_path() -> Path:
+    """A folder from which any Python gets snaketune, and none of the packages installed with it."""
+    if PACKAGE.parent == ROOT:
+        return ROOT
+    link = RUNS / f"code-{hash_json(str(PACKAGE))[:8]}" / PACKAGE.name
+    if not link.is_symlink():
+        replace_link(link, PACKAGE)
+    return link.parent
 
 
 def step_script(

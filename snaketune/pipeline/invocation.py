@@ -1,26 +1,31 @@
 """One call of snakemake, as the rules see it: marker paths, resources and commands."""
 
+import atexit
+import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
+from snaketune import ROOT
 from snaketune.cluster.launch import refuse_nodes_without_slurm
 from snaketune.cluster.resources import slurm_resources
-from snaketune.command import log_to_stderr
+from snaketune.command import WATCHED_PLAN, WATCHER_VARIABLE, log_error, log_to_stderr
 from snaketune.config.cluster import ClusterConfig
-from snaketune.config.work_folder import work_folder_runs
+from snaketune.config.work_folder import ASSIGNMENTS_VARIABLE, work_folder_runs
 from snaketune.errors import UserError
 from snaketune.files import hash_json, read_json, write_text
 from snaketune.images.recipe import read_pins
 from snaketune.pipeline.commands import job_command, step_script
 from snaketune.pipeline.graph import Graph
 from snaketune.pipeline.migration import migrate
-from snaketune.pipeline.results import Results
+from snaketune.pipeline.results import Results, closing_lines
 from snaketune.pipeline.schedule import Request, schedule
 from snaketune.pipeline.sweep import build_runs
 from snaketune.stage import Stage
@@ -38,8 +43,8 @@ _PLAN_VARIABLE = "SNAKETUNE_PLAN"
 
 
 class Invocation:
-    def __init__(self, root: Path, plan: Plan, unscheduled: Graph | None) -> None:
-        self._root, self._plan, self._unscheduled = root, plan, unscheduled
+    def __init__(self, plan: Plan, unscheduled: Graph | None) -> None:
+        self.plan, self._unscheduled = plan, unscheduled
         self._cluster = ClusterConfig.model_validate(plan.config["cluster"])
         self._folder = RUNS / plan.run
         self._plan_file = (self._folder / "plan.json").absolute()
@@ -47,71 +52,104 @@ class Invocation:
         self._steps_of_runs: dict[int, list[str]] = {}
 
     @classmethod
-    def begin(cls, root: Path, given: Mapping[str, Any], files: Sequence[Path]) -> Self:
+    def begin(cls, given: Mapping[str, Any], files: Sequence[Path]) -> Self:
         """In the main process: check the config, lock its sources and compute the keys."""
         log_to_stderr()
+        assignments = json.loads(os.environ.pop(ASSIGNMENTS_VARIABLE, "[]"))
         with stopping_on_mistakes():
-            pipeline = build_runs(work_folder_runs(given, files), root / "envs")
-        invocation = cls(root, pipeline.plan, pipeline.graph)
+            pipeline = build_runs(work_folder_runs(given, files, assignments), ROOT / "envs")
+        invocation = cls(pipeline.plan, pipeline.graph)
         os.environ[_PLAN_VARIABLE] = str(invocation._plan_file)
         return invocation
 
     @classmethod
-    def join(cls, root: Path) -> Self:
+    def join(cls) -> Self:
         """In a job."""
         log_to_stderr()
         with stopping_on_mistakes():
-            return cls(root, Plan.read(Path(os.environ[_PLAN_VARIABLE])), None)
+            return cls(Plan.read(Path(os.environ[_PLAN_VARIABLE])), None)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self._unscheduled is None
 
     def schedule(self, request: Request, dry_run: bool, on_slurm: bool) -> None:
-        """Decide what runs, and freeze that for the jobs. Later calls do nothing."""
+        """Decide what runs, and freeze that for the jobs."""
         graph, self._unscheduled = self._unscheduled, None
-        if graph is None:
-            return
+        assert graph
         with stopping_on_mistakes():
             if not dry_run:
-                claim(self._plan, graph.goals("all"))
-                migrate(self._plan.store)
-            survey = Survey(self._plan)
-            schedule(graph, self._plan, request, survey)
+                claim(self.plan, graph.goals("all"))
+                migrate(self.plan.store)
+            survey = Survey(self.plan)
+            schedule(graph, self.plan, request, survey)
             self._explain_repairs()
             self._check_checkpoints_were_kept()
-            folders = [Results(self._plan, survey, shown) for shown in self._plan.folders]
+            folders = [Results(self.plan, survey, shown) for shown in self.plan.folders]
             for results in folders:
                 results.check_replaceable()
-            self._is_up_to_date = not self._plan.waits and all(map(Results.is_current, folders))
-            for number, run in enumerate(self._plan.runs):
+            self._is_up_to_date = not self.plan.waits and all(map(Results.is_current, folders))
+            for number, run in enumerate(self.plan.runs):
                 if (steps := self._running(graph, run)) or not folders[number].is_current():
                     self._steps_of_runs[number] = steps
             if not (dry_run or self._is_up_to_date):
-                kinds = {self._plan.step(name).kind for name in self._plan.waits}
+                kinds = {self.plan.step(name).kind for name in self.plan.waits}
                 if "train" in kinds and not on_slurm:
                     refuse_nodes_without_slurm(self._cluster.nodes)
                 self.freeze()
+            if not dry_run and (watcher := os.environ.get(WATCHER_VARIABLE)):
+                self.plan.write(Path(watcher, WATCHED_PLAN))
+                # What jobs print belongs in the log. A listing, as of --dag, would not.
+                os.dup2(2, 1)
+
+    def schedule_for_drawing(self, request: Request) -> None:
+        """A picture shows every step. Those that need not run get markers, and so are dashed."""
+        graph = self._unscheduled
+        assert graph
+        self.schedule(request, dry_run=True, on_slurm=False)
+        running, was_up_to_date = set(self.plan.waits), self._is_up_to_date
+        self.plan.waits.clear()
+        schedule(graph, self.plan, replace(request, redo_all=True), Survey(self.plan))
+        self._is_up_to_date = False
+        markers = self._markers([name for name in self.plan.waits if name not in running])
+        atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
+        with stopping_on_mistakes():
+            for marker in markers + [self.linked_marker] * was_up_to_date:
+                write_text(Path(marker), "")
+
+    def show_results(self) -> None:
+        """Unless `snaketune run` does."""
+        is_finished = self._is_up_to_date or Path(self.linked_marker).exists()
+        if is_finished and WATCHER_VARIABLE not in os.environ:
+            with stopping_on_mistakes():
+                print("", *closing_lines(self.plan), sep="\n", flush=True)
+
+    def is_done(self, step: str) -> bool:
+        return all(Path(marker).exists() for marker in self._markers([step]))
 
     def freeze(self) -> None:
         own_folder_id()
-        self._plan.write(self._plan_file)
+        self.plan.write(self._plan_file)
 
     def _running(self, graph: Graph, run: Folder) -> list[str]:
         names = (graph.steps[product].name for product in graph.ancestors(run.products))
-        return sorted(name for name in names if name in self._plan.waits)
+        return sorted(name for name in names if name in self.plan.waits)
 
     def _check_checkpoints_were_kept(self) -> None:
         """Where training is over, a missing checkpoint shows before any job is queued."""
-        plan = self._plan
+        plan = self.plan
         for step in map(plan.step, plan.waits):
             if step.kind == "checkpoint" and not plan.waits[step.name]:
                 find_checkpoint(Product(plan.store, step.parents[0]).state, step.settings["step"])
 
     def _explain_repairs(self) -> None:
-        for step in map(self._plan.step, self._plan.waits):
-            if damaged := Product(self._plan.store, step.product).damaged_files():
+        for step in map(self.plan.step, self.plan.waits):
+            if damaged := Product(self.plan.store, step.product).damaged_files():
                 log.warning("%s will run again: %s was changed or lost.", step.name, damaged[0])
 
     @property
     def is_sweep(self) -> bool:
-        return bool(self._plan.runs)
+        return bool(self.plan.runs)
 
     @property
     def linked_marker(self) -> str:
@@ -124,37 +162,37 @@ class Invocation:
         """For a finished run, the marker that finished it, so that what follows stays done too."""
         if not self._is_up_to_date:
             return self.linked_marker
-        name = self._plan.config["name"]
+        name = self.plan.config["name"]
         for marker in sorted(RUNS.glob("*/linked"), key=os.path.getmtime, reverse=True):
             with suppress(UserError):
                 if read_json(marker.with_name("plan.json"))["config"]["name"] == name:
                     return str(marker)
         # Snakemake always runs a rule with no input, so name some file that exists.
-        return str(self._root / "Snakefile")
+        return str(ROOT / "Snakefile")
 
     def marker(self, kind: str, step: str = "{step}", part: int | str = "{part}") -> str:
         return str(self._folder / kind / f"{step}.{part}")
 
     def log_file(self, step: str = "{step}", part: int | str = "{part}") -> str:
-        return f"logs/{self._plan.run}/{step}.{part}.log"
+        return f"logs/{self.plan.run}/{step}.{part}.log"
 
     def markers_before(self, name: str, field: str | None) -> list[str]:
         """Of the running steps that make one field's inputs, or of the others that it waits for."""
-        plan, step = self._plan, self._plan.step(name)
+        plan, step = self.plan, self.plan.step(name)
         sources = Stage.of(step).inputs(field).values()
         makers = {plan.steps[each.product].name for each in sources if isinstance(each, Made)}
         return self._markers([each for each in plan.waits[name] if (each in makers) == bool(field)])
 
     def last_markers(self) -> list[str]:
-        awaited = {name for names in self._plan.waits.values() for name in names}
+        awaited = {name for names in self.plan.waits.values() for name in names}
         runs = list(map(self.run_marker, self._steps_of_runs))
-        return self._markers([name for name in self._plan.waits if name not in awaited]) + runs
+        return self._markers([name for name in self.plan.waits if name not in awaited]) + runs
 
     def markers_of_run(self, run: int) -> list[str]:
         return self._markers(self._steps_of_runs[run])
 
     def _markers(self, names: list[str]) -> list[str]:
-        steps = map(self._plan.step, names)
+        steps = map(self.plan.step, names)
         return [self.marker(s.kind, s.name, part) for s in steps for part in range(s.parts)]
 
     def is_local(self, stage: type[Stage]) -> bool:
@@ -164,17 +202,17 @@ class Invocation:
         return slurm_resources(self._cluster, stage.resources) if stage.resources else {}
 
     def link_command(self, python: str) -> str:
-        return job_command(self._root, python, self._plan_file)
+        return job_command(python, self._plan_file)
 
     def command(self, python: str, name: str, part: str, threads: int, submitted: bool) -> str:
         flags = ("--step", name, "--part", part, "--log", self.log_file(name, part))
-        command = job_command(self._root, python, self._plan_file, *flags)
-        step = self._plan.step(name)
-        return step_script(self._plan, self._plan_file, step, command, threads, submitted)
+        command = job_command(python, self._plan_file, *flags)
+        step = self.plan.step(name)
+        return step_script(self.plan, self._plan_file, step, command, threads, submitted)
 
     def conda_environment(self) -> str:
         """envs/main.txt in the form that `--sdm conda` needs."""
-        pins = read_pins(self._root / "envs/main.txt")
+        pins = read_pins(ROOT / "envs/main.txt")
         path = (RUNS / f"main-{hash_json(pins)[:8]}.yaml").absolute()
         if not path.exists():
             packages = ["python=3.11", "pip", {"pip": pins}]
@@ -190,7 +228,7 @@ class Invocation:
 def stopping_on_mistakes() -> Iterator[None]:
     try:
         yield
-    except (UserError, OSError) as error:
-        log.error("error: %s", error)
+    except (UserError, OSError, UnicodeEncodeError) as error:
+        log_error(error)
         # Snakemake would wrap any exception, SystemExit too, in a traceback.
         os._exit(1)

@@ -6,12 +6,9 @@ import sys
 from pathlib import Path
 
 from snaketune import command
-from snaketune.files import read_json
 from snaketune.images.container import Container
-from snaketune.preflight import figures
 from snaketune.stage import Stage
 from snaketune.store.plan import Plan
-from snaketune.store.product import Product
 from snaketune.store.runner import run_step
 
 
@@ -49,10 +46,6 @@ def _link(plan: Plan, run: int | None) -> None:
         link_run(plan, run)
         return
     link_all(plan)
-    # The terminal does not see what a Slurm job prints.
-    for step in (step for step in map(plan.step, plan.waits) if step.kind == "preflight"):
-        file = Product(plan.store, step.product).output / figures.FILE
-        print(f"{figures.summary(read_json(file))}\nThe figures are in {file}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """`results/<name>/`: links into the store, and the resolved config."""
 
 import itertools
+import json
 import logging
 import os
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ import yaml
 
 from snaketune.errors import UserError
 from snaketune.files import read_json, replace_link, write_text
+from snaketune.preflight import figures
+from snaketune.report.findings import read_metrics, summary, sweep_summary
 from snaketune.store.claims import RESULTS, RUNS
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
@@ -25,6 +29,7 @@ log = logging.getLogger(__name__)
 _OWN_LINK = re.compile(r"adapter(-step-\d+)?|merged|export|(metrics|sweep)\.json|report\.html")
 _PREVIOUS = re.compile(r"previous(-\d+)?")
 CONFIG = "config.yaml"
+_TARGETS = {"adapter": "train", "merged": "merge", "export": "export", "metrics.json": "evaluate"}
 
 
 class Results:
@@ -129,22 +134,66 @@ def _is_as_written(config: Path) -> bool:
     return False
 
 
+def target_for(plan: Plan, file: str) -> str | None:
+    """The target that makes a file in results/, if it is one of ours."""
+    for shown in plan.folders:
+        for name in shown.links:
+            if Path(os.path.relpath(file)).is_relative_to(RESULTS / shown.config["name"] / name):
+                # Model cards are written last, since they hold the scores.
+                return "all" if file.endswith("README.md") else _TARGETS.get(name, "all")
+    return None
+
+
 def link_run(plan: Plan, number: int) -> None:
     """One run of a sweep, as soon as it ends: another may yet fail."""
-    results = Results(plan, Survey(plan), plan.runs[number])
-    results.update()
-    log.info("Results are in %s", results.folder)
+    Results(plan, Survey(plan), plan.runs[number]).update()
 
 
 def link_all(plan: Plan) -> None:
     survey = Survey(plan)
-    folders = [Results(plan, survey, shown) for shown in plan.folders]
-    for results in folders:
-        results.update()
+    for shown in plan.folders:
+        Results(plan, survey, shown).update()
     if unfinished := [goal for goal in plan.goals if not survey.is_valid(goal)]:
         message = (
             f"{plan.steps[unfinished[0]].name} is out of date, because one of its inputs "
             "was rebuilt with other bytes. Run the same command again."
         )
         raise UserError(with_redo_advice(message, plan))
-    log.info("Results are in %s", folders[-1].folder)
+
+
+def closing_lines(plan: Plan) -> Iterator[str]:
+    """What a finished run has to show: its loss, its scores, and where the rest is."""
+    for step in map(plan.step, plan.waits):
+        if step.kind == "preflight":
+            file = Product(plan.store, step.product).output / figures.FILE
+            yield f"{figures.summary(read_json(file))}\nThe figures are in {file}"
+    survey = Survey(plan)
+    for shown in plan.folders:
+        # By the plan, since an earlier config's results may still be linked.
+        valid = {
+            name: Product(plan.store, product).output / path
+            for name, (product, path) in shown.links.items()
+            if survey.is_valid(product)
+        }
+        metrics = read_metrics(valid["metrics.json"]) if "metrics.json" in valid else None
+        label = f"Loss of {shown.config['name']}" if plan.runs else "Loss"
+        if metrics:
+            yield f"{label}: {_losses(metrics['loss_curve'], 'loss', 'validation_loss')}"
+        elif "adapter" in valid:
+            rows = valid["adapter"].with_name("metrics.jsonl").read_bytes().splitlines()
+            yield f"{label}: {_losses(list(map(json.loads, rows)), 'loss')}"
+        if "sweep.json" in valid:
+            yield sweep_summary(read_json(valid["sweep.json"]))
+        elif metrics and not plan.runs:
+            yield summary(metrics)
+    yield f"Results are in {RESULTS / plan.config['name']}"
+
+
+def _losses(rows: list[dict[str, Any]], *keys: str) -> str:
+    titles = {"loss": "in training", "validation_loss": "on the validation samples"}
+    curves = {key: [row[key] for row in rows if key in row] for key in keys}
+    return ", and ".join(
+        f"from {curve[0]:.3f} to {curve[-1]:.3f} {titles[key]}"
+        for key, curve in curves.items()
+        if curve
+    )

@@ -83,7 +83,7 @@ def _state(
 def _describe_running(step: Step, product: Product, attempt: dict[str, Any]) -> str:
     job = f"job {attempt['slurm_job']}" if attempt["slurm_job"] else f"pid {attempt['pid']}"
     elapsed = timedelta(seconds=max(0, int(time.time() - attempt["started"])))
-    progress = _progress(product, attempt)
+    progress = progress_of(product, attempt)
     return ", ".join([f"{_part(step, attempt)}{job} on {attempt['host']} for {elapsed}", *progress])
 
 
@@ -93,7 +93,7 @@ def _describe_queued(job: slurm.Status) -> str:
 
 def _describe_cut(step: Step, product: Product, attempt: dict[str, Any]) -> str:
     job = f"job {attempt['slurm_job']} " if attempt["slurm_job"] else ""
-    said = [f"{_part(step, attempt)}{job}{attempt['outcome']}", *_progress(product, attempt)[:1]]
+    said = [f"{_part(step, attempt)}{job}{attempt['outcome']}", *progress_of(product, attempt)[:1]]
     if newest := product.checkpoints.newest():
         said.append(f"resumes after step {newest}")
     return ", ".join(said)
@@ -103,7 +103,7 @@ def _part(step: Step, attempt: dict[str, Any]) -> str:
     return f"part {attempt['part'] + 1} of {step.parts}: " if step.parts > 1 else ""
 
 
-def _progress(product: Product, attempt: dict[str, Any]) -> list[str]:
+def progress_of(product: Product, attempt: dict[str, Any]) -> list[str]:
     """What is done and the time left, from the last progress line in the job's logs."""
     # Training under torchrun reports through its first rank.
     logs = [product.log_file(attempt["part"]), product.state / "logs/rank-0.log"]

@@ -2,10 +2,12 @@
 
 import filecmp
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -91,8 +93,29 @@ def work(installed, tmp_path_factory):
     from_wheel, from_git = installed
     call(from_wheel.command, "init", folder, "--preset", "tiny-deepseek")
     from_git.snakemake(folder, "prepare")
-    from_wheel.snakemake(folder)
+    call(from_wheel.command, "run", "--cores", "2", cwd=folder)
     return folder
+
+
+def test_mypy_follows_an_import_of_the_installed_package(installed, tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import snaketune\nfrom snaketune.errors import did_you_mean\n"
+        "reveal_type(snaketune.SNAKEFILE)\nreveal_type(did_you_mean)\n"
+    )
+    mypy = [sys.executable, "-m", "mypy", "--python-executable", installed[0].python]
+    revealed = call(*mypy, "user.py", cwd=tmp_path)
+    assert re.search(r'Revealed type is "(builtins\.)?str"', revealed)
+    assert 'Revealed type is "def (typed: ' in revealed
+
+
+def test_a_job_gets_snaketune_and_no_package_that_was_installed_beside_it(installed, work):
+    """As under `--sdm conda`, where another Python runs the jobs."""
+    planned = installed[0].snakemake(work, "all", "-npR", "report")
+    (path,) = set(re.findall(r"PYTHONPATH=([^\s\"]+)", planned))
+    assert [entry.name for entry in (work / path).iterdir()] == ["snaketune"]
+    program = ["-S", "-c", "import snaketune; print(snaketune.SNAKEFILE)"]
+    snakefile = Path(call("env", f"PYTHONPATH={path}", sys.executable, *program, cwd=work).strip())
+    assert snakefile.samefile(installed[0].packages / "snaketune/workflow/Snakefile")
 
 
 def test_the_installed_workflow_runs_the_main_job(installed, work):
@@ -101,7 +124,9 @@ def test_the_installed_workflow_runs_the_main_job(installed, work):
     assert "Nothing to be done" in installed[1].snakemake(work, "all")
 
 
-def test_the_installed_commands_read_the_folders_config(installed, work, tmp_path, no_slurm):
+def test_the_installed_commands_read_the_folders_config(
+    installed, work, tiny_deepseek, tmp_path, no_slurm
+):
     command = installed[1].command
     assert call(command, "status", cwd=work).endswith("tiny-deepseek: finished.\n")
     changed = call(command, "status", "--config", "train={lr: 2e-4}", cwd=work)
@@ -111,8 +136,7 @@ def test_the_installed_commands_read_the_folders_config(installed, work, tmp_pat
     assert not list(work.glob("store/cast-*"))
     assert "Nothing to be done" in installed[0].snakemake(work, "all")
 
-    call(command, "download", "--model", "builtin:tiny-deepseek", "--output", tmp_path / "fp8")
-    flags = ["--input-fp8-hf-path", "fp8", "--output-bf16-hf-path", "bf16", "--cores", "2"]
+    flags = ["--input-fp8-hf-path", tiny_deepseek, "--output-bf16-hf-path", "bf16", "--cores", "2"]
     call(command, "cast", *flags, cwd=tmp_path)
     assert (tmp_path / "bf16/config.json").is_file()
 

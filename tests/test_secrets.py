@@ -31,12 +31,15 @@ def image(**args):
     [
         environment(HF_TOKEN=HUSH),
         environment(AWS_SECRET_ACCESS_KEY=HUSH),
-        environment(PGPASSWORD=HUSH),
+        *(environment(**{name: HUSH}) for name in ("PGPASSWORD", "MYSQL_PWD", "SECRET_KEY_BASE")),
+        *(environment(DB_PASSWORD=start + HUSH) for start in ("1-", "$", "/" + "x" * 32)),
+        setup(f"echo {HUSH} | docker login --password-stdin"),
+        setup(f"aws configure set aws_secret_access_key {HUSH}"),
         environment(HUB=f"hf_{HUSH * 4}"),
         environment(SITE=f"X{HUSH * 4}"),
         environment(https_proxy=f"http://me:{HUSH}@proxy:3128"),
         setup(f"pip config set global.index-url https://me:{HUSH}@mirror/simple"),
-        setup(f"git clone https://{HUSH}@host/repo"),
+        setup(f"git clone https://{HUSH * 3}@host/repo"),
         setup(f"export WANDB_API_KEY='{HUSH}'"),
         setup(f"hf auth login --token {HUSH}"),
         setup(f"curl -H 'Authorization: Bearer {HUSH}' https://host"),
@@ -68,7 +71,9 @@ def test_a_secret_is_refused_with_the_safe_way_and_not_shown(changes):
         setup('curl -H "Authorization: Bearer $KEY" https://host/a@b'),
         image(NCCL_COMMIT="0123456789abcdef0123456789abcdef01234567"),
         served("--max-num-batched-tokens", "8192", "--tokenizer-mode", "auto"),
-        {"data": {"train": "a", "system": "The key: think. Password=none"}},
+        {"data": {"train": "a", "system": "Password=nothing, as in db://user:password@host"}},
+        environment(WANDB_NAME="Qwen3Base8BLoraRank16Run2", TORCH_CACHE_KEY="v2"),
+        setup("git clone https://alice@host/repo; cat ~/.pw | docker login --password-stdin host"),
     ],
 )
 def test_what_only_resembles_one_is_accepted(changes):

@@ -9,25 +9,27 @@ from snaketune.config.origins import KeyPath, Origin, dotted
 from snaketune.errors import UserError
 
 _NAME = (
-    r"(?:\w[\w-]*[-_])?(?:token|secret|password|passwd|pass|pat|key|apikey|auth|credentials?|login)"
-    r"(?:[-_]\d+)?|\w+password"
+    r"[\w-]*(?:secret|passw(?:or)?d|passphrase|webhook)(?![\w-]*(?:path|file|dir|stdin)\b)[\w-]*"
+    r"|[\w-]*(?:token|apikey)|(?:\w[\w-]*[-_])?(?:pass|pwd|pat|key|auth|credentials?|login)"
 )
 # A variable, a command's output, a file or a switch gives nothing away.
-_LITERAL = r"""["']?(?![$`/~<-]|\./|(?:[01]|true|false|yes|no|on|off)\b)[^\s"']"""
-_ANYWHERE = re.compile(
-    r"://[^\s/@:]*:(?![\"']?[$`])[^\s/]+@|https?://(?![$`])[^\s/@:]+@"
-    rf"|://\S+[?&](?i:{_NAME}|sig|\S*signature)={_LITERAL}"
-    r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-(?:proj-)?|nvapi-|pypi-|AKIA)[A-Za-z0-9]{16}"
+_LITERAL = r"""["']?(?![$`~<-]|\.?/(?![\w+/]{39}(?!\S))|false\b)[^\s"']{5}"""
+_TOKEN = re.compile(
+    r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-(?:proj-)?|nvapi-|pypi-|AKIA)[A-Za-z0-9]{16}"
     r"|PRIVATE KEY-----"
 )
+_IN_A_URL = re.compile(
+    r"://[^\s/@:]*:(?![\"']?[$`])[^\s/]+@|https?://(?![$`])[^\s/@:]{16,}@"
+    rf"|://\S+[?&](?i:{_NAME}|sig|\S*signature)={_LITERAL}"
+)
 _IN_A_COMMAND = re.compile(
-    rf"(?<![\w-])(?:(?:--)?(?:{_NAME})=|--(?:{_NAME})\s+){_LITERAL}"
+    rf"(?<![\w-])(?:(?:--)?(?:{_NAME})(?:_\d+)?=|(?:--|set\s+)(?:{_NAME})\s+){_LITERAL}"
     rf"|\b(?:authorization|{_NAME}):\s*+(?:(?:bearer|basic|token)\s++)?+{_LITERAL}"
-    rf"|\s(?:-u|--user)\s+[^\s:]+:{_LITERAL}|\blogin\s+(?:.*\s)?-p\s+{_LITERAL}"
-    r"|\blogin\s+[0-9a-f]{32}",
+    rf"|\s(?:-u|--user\s)\s*[^\s:]+:{_LITERAL}|\blogin\s+(?:.*\s)?-p\s+{_LITERAL}"
+    rf"|\blogin\s+[0-9a-f]{{32}}|\becho\s+{_LITERAL}.*--password-stdin",
     re.IGNORECASE,
 )
-_RANDOM = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+]{24,}=*")
+_RANDOM = re.compile(r"\w*(?<!NAME)(?<!_ID)=(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z0-9+]{24,}=*")
 _SAFE_WAYS = {
     "args": "Keep it out of the build: export PIP_INDEX_URL or a proxy in your shell, or build the "
     "image yourself and name its .sqsh file.",
@@ -68,7 +70,9 @@ def _secrets(value: Any, path: KeyPath) -> Iterator[KeyPath]:
     elif value is not None:
         text = str(value)
         is_variable = words[-2:-1] in (["environment"], ["args"])
-        command = f"{words[-1]}={text}" if is_variable else text
-        is_random = is_variable and _RANDOM.fullmatch(text)
-        if _ANYWHERE.search(text) or (is_run and (is_random or _IN_A_COMMAND.search(command))):
+        # No shell reads a variable's value, so a `$` there is part of it.
+        command = f"{words[-1]}={text.replace('$', 'S')}" if is_variable else text
+        in_command = is_run and (_RANDOM.fullmatch(command) or _IN_A_COMMAND.search(command))
+        is_prompt = words[-1] in ("system", "instruction")
+        if in_command or _TOKEN.search(text) or (_IN_A_URL.search(text) and not is_prompt):
             yield path

@@ -106,6 +106,11 @@ class ChatFormat:
         for mark in (_REPLY, BREAK):
             if mark in content or mark in reasoning:
                 raise BadRow(f"it holds the noncharacter U+{ord(mark):X}")
+        if self._special.match(content) and content.rstrip().endswith(self._reply_opening):
+            raise BadRow(
+                "a message is a prompt that the chat template has rendered already. Give the plain "
+                "messages, or put prompt and reply together in a `text` column"
+            )
         if message.role == "assistant":
             # Some sets end each reply in the token that we add.
             content, control = self._typed_end.sub("", content), self._control_in_replies
@@ -173,6 +178,7 @@ class ChatFormat:
         reply = {"role": "assistant", "content": _REPLY}
         system = [{"role": "system", "content": _SYSTEM}] * self._takes_system
         plain = self._render([*system, _QUESTION, reply, _QUESTION], True)
+        self._reply_opening = plain.rpartition(_QUESTION["content"])[2].rstrip() or _REPLY
         of_turns = {*self._special.findall(plain), *ends}
         added = self.tokenizer.published.added_tokens_decoder.values()
         marked = {token.content for token in added if token.special} & {*self._special_tokens()}

@@ -15,6 +15,7 @@ from snaketune.data.overlap import ProblemIndex
 from snaketune.data.row import Row
 from snaketune.data.shapes import Sample
 from snaketune.data.source import Source
+from snaketune.data.typed_tokens import BREAK
 from snaketune.errors import UserError
 
 _BATCH_CHARACTERS = 500_000
@@ -56,6 +57,8 @@ class Encoder:
             if problems and (found := problems.problems_in(sample)):
                 source.drop(row, "overlap", ", ".join(found[0]))
                 continue
+            if any(BREAK in piece.text for piece in pieces):
+                source.note(row, "control_token_as_text")
             batch.append((row, pieces))
             characters += sum(len(piece.text) for piece in pieces)
             if characters >= _BATCH_CHARACTERS:

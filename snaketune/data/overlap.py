@@ -3,9 +3,10 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from snaketune.data.samples import Samples
 from snaketune.data.shapes import Sample
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 RUN_WORDS = 8
 # One shared run is often only a stock phrase.
 SHARE_OF_RUNS = 0.5
+SHARE_OF_OWN_RUNS = 0.9
 SHARE_OF_NUMBERS = 0.9
 _EXAMPLES_KEPT = 5
 # Chinese and Japanese have no spaces, so each character is a word. So is each operator.
@@ -31,36 +33,59 @@ _BETWEEN_PHRASES = re.compile(
 _Run = tuple[str, ...]
 
 
+class _Problem(NamedTuple):
+    set_name: str
+    place: str
+    texts: tuple[_Run, ...]
+    """The words of its last message, or of all where another problem ends alike."""
+    runs: set[_Run]
+    own_runs: set[_Run]
+    """Those that no other problem of its set has. The rest may be a template's."""
+
+    def is_in(self, found: set[_Run]) -> bool:
+        is_templated = 2 * len(self.own_runs) <= len(self.runs)
+        share = SHARE_OF_OWN_RUNS if is_templated else SHARE_OF_RUNS
+        telling = self.own_runs if is_templated and self.own_runs else self.runs
+        if len(telling & found) < share * len(telling):
+            return False
+        is_alike = len(self.runs & found) >= SHARE_OF_RUNS * len(self.runs)
+        return is_alike and all(_has_the_numbers(words, found) for words in self.texts)
+
+
 class ProblemIndex:
     """Holds only the problems, so memory does not grow with the training set."""
 
     def __init__(self, sets: Mapping[str, Source]) -> None:
-        self._problems: list[tuple[str, str, list[str]]] = []
+        self._problems = [each for name, source in sets.items() for each in _read(name, source)]
         self._by_run: dict[_Run, list[int]] = defaultdict(list)
-        self._short_lengths: set[int] = set()
-        for name, source in sets.items():
-            for row, question in source.read(source.shapes.question):
-                words = _words(question.messages[-1].content)
-                if 0 < len(words) < RUN_WORDS:
-                    self._short_lengths.add(len(words))
-                for run in _runs(words):
-                    self._by_run[run].append(len(self._problems))
-                self._problems.append((name, source.label(row), words))
+        for index, problem in enumerate(self._problems):
+            for run in problem.runs:
+                self._by_run[run].append(index)
+        self._short_lengths = set(map(len, self._by_run)) - {RUN_WORDS}
 
     def problems_in(self, sample: Sample) -> list[tuple[str, str]]:
         """The set and place of each problem that the sample holds."""
         runs = chain.from_iterable(_runs(_words(text)) for text in sample.texts())
-        shared = self._by_run.keys() & runs
+        found = self._by_run.keys() & runs
         for text in sample.texts() if self._short_lengths else ():
-            shared |= self._by_run.keys() & _phrase_ends(text, self._short_lengths)
-        counts = Counter(chain.from_iterable(self._by_run[run] for run in shared))
-        found = []
-        for index in sorted(counts):
-            name, place, words = self._problems[index]
-            is_alike = counts[index] >= SHARE_OF_RUNS * (len(words) - RUN_WORDS + 1)
-            if is_alike and _has_the_numbers(words, shared):
-                found.append((name, place))
-        return found
+            found |= self._by_run.keys() & _phrase_ends(text, self._short_lengths)
+        candidates = sorted({index for run in found for index in self._by_run[run]})
+        problems = (self._problems[index] for index in candidates)
+        return [(each.set_name, each.place) for each in problems if each.is_in(found)]
+
+
+def _read(set_name: str, source: Source) -> Iterator[_Problem]:
+    conversations = {
+        source.label(row): tuple(tuple(_words(each.content)) for each in question.messages)
+        for row, question in source.read(source.shapes.question)
+    }
+    endings = Counter(texts[-1] for texts in set(conversations.values()))
+    texts = {k: v if endings[v[-1]] > 1 else v[-1:] for k, v in conversations.items()}
+    runs = {each: set(chain.from_iterable(map(_runs, each))) for each in texts.values()}
+    owners = Counter(chain.from_iterable(runs.values()))
+    for place, each in texts.items():
+        own = {run for run in runs[each] if owners[run] == 1}
+        yield _Problem(set_name, place, each, runs[each], own)
 
 
 def source_samples(sources: Mapping[str, Source]) -> Iterator[tuple[str, Sample]]:
@@ -117,7 +142,7 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-def _runs(words: list[str]) -> Iterable[_Run]:
+def _runs(words: Sequence[str]) -> Iterable[_Run]:
     """A text shorter than one run counts as a whole."""
     if len(words) < RUN_WORDS:
         return [tuple(words)] if words else []
@@ -136,7 +161,7 @@ def _phrase_ends(text: str, lengths: set[int]) -> Iterator[_Run]:
                 yield tuple(words[start:])
 
 
-def _has_the_numbers(words: list[str], shared: set[_Run]) -> bool:
+def _has_the_numbers(words: Sequence[str], shared: set[_Run]) -> bool:
     """The same wording with other numbers is another problem."""
     starts = [start for start, run in enumerate(_runs(words)) if run in shared]
     covered = {start + offset for start in starts for offset in range(RUN_WORDS)}

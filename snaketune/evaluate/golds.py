@@ -1,5 +1,6 @@
 """Gold answers that math-verify would read as something else than their author meant."""
 
+import json
 import re
 from typing import Any
 
@@ -23,7 +24,11 @@ _DOUBTS = {
 
 def doubt_about(gold: str) -> str | None:
     """Why a gold answer cannot be trusted, whatever else its set holds."""
-    found = (why for form, why in _DOUBTS.items() if re.fullmatch(form, gold, re.IGNORECASE))
+    found = (
+        f"{why}. If it is meant, put it in \\boxed{{}}"
+        for form, why in _DOUBTS.items()
+        if re.fullmatch(form, gold, re.IGNORECASE)
+    )
     return next(found, None)
 
 
@@ -33,6 +38,10 @@ def has_decimal_comma(gold: str) -> bool:
 
 def is_a_list(gold: str, row: Any, all_golds: list[str]) -> bool:
     """MATH writes `\\boxed{-2,1}` for two roots, and shows elsewhere that decimals take a point."""
-    cells = row.values() if isinstance(row, dict) else ()
-    is_boxed = any(f"\\boxed{{{gold}}}" in cell for cell in cells if isinstance(cell, str))
-    return is_boxed and "{,}" not in gold and any(map(_DECIMAL_POINT.search, all_golds))
+    has_points = any(map(_DECIMAL_POINT.search, all_golds))
+    return is_boxed(gold, row) and "{,}" not in gold and has_points
+
+
+def is_boxed(gold: str, row: Any) -> bool:
+    """No spreadsheet writes a box, so what stands in one was meant."""
+    return json.dumps(f"\\boxed{{{gold}}}")[1:-1] in json.dumps(row, default=str)

@@ -12,7 +12,7 @@ from snaketune.data.messages import THINK_OPEN
 from snaketune.data.row import BadRow, Number
 from snaketune.data.source import Source
 from snaketune.evaluate.answers import gold_answer
-from snaketune.evaluate.golds import doubt_about
+from snaketune.evaluate.golds import doubt_about, is_boxed
 from snaketune.evaluate.grading import judge_all
 from snaketune.evaluate.records import OUTCOMES
 from snaketune.files import replacing
@@ -49,7 +49,7 @@ def _case(value: Any) -> tuple[str, str, bool, bool]:
     gold = gold_answer(text_of(cells["answer"], "answer"), "")
     if gold is None:
         raise BadRow("'answer' holds no final answer. Give it bare, after #### or in \\boxed{}")
-    if doubt := doubt_about(gold):
+    if (doubt := doubt_about(gold)) and not is_boxed(gold, cells["answer"]):
         raise BadRow(f"the gold answer {gold!r} {doubt}")
     prompt = cells.get("prompt")
     return (

@@ -8,7 +8,7 @@ from snaketune.data.prompts import Prompt, read_prompts
 from snaketune.data.source import Source
 from snaketune.evaluate.answers import gold_answer
 from snaketune.evaluate.capped import run_capped
-from snaketune.evaluate.golds import doubt_about, has_decimal_comma, is_a_list
+from snaketune.evaluate.golds import doubt_about, has_decimal_comma, is_a_list, is_boxed
 from snaketune.evaluate.judge import is_parsable
 from snaketune.evaluate.records import Problem, ProblemSet
 
@@ -30,14 +30,15 @@ def build_problems(
     calls = [(gold,) for gold in distinct]
     verdicts = run_capped(is_parsable, calls, "check gold", workers, _SECONDS_TO_PARSE)
     parsable = dict(zip(distinct, verdicts, strict=True))
-    problems: dict[str, Problem] = {}
+    problems: dict[tuple[str, str | None], Problem] = {}
+    by_prompt: dict[str, Problem] = {}
     for prompt, gold in zip(prompts, golds, strict=True):
-        key = " ".join(prompt.text.casefold().split())
+        key = " ".join(prompt.text.casefold().split()), gold
         if gold is None or parsable[gold] is None:
             typed = prompt.question.answer or prompt.question.solution
             cause = f"no final answer in {typed[-60:]!r}. {_GIVE_GOLD}"
             source.reject(prompt.row, "no_gold", cause)
-        elif doubt := _doubt(gold, prompt, problems.get(key), distinct):
+        elif doubt := _doubt(gold, prompt, by_prompt.get(prompt.text), distinct):
             source.reject(prompt.row, "no_gold", f"the gold answer {gold[:60]!r} {doubt}")
         elif key in problems:
             source.drop(prompt.row, "duplicate", f"a copy of {problems[key].place}")
@@ -46,6 +47,7 @@ def build_problems(
                 source.note(prompt.row, "gold_compared_as_text", repr(gold[:60]))
             place, question = source.label(prompt.row), prompt.question.messages[-1].content
             problems[key] = Problem(place, question, gold, prompt.text, prompt.tokens)
+            by_prompt[prompt.text] = problems[key]
     source.refuse_losing_most("bad_row", "Correct them, or check the set's columns.")
     source.refuse_losing_most("no_gold", "Correct them, or check the set's columns.")
     source.log_findings()
@@ -66,4 +68,4 @@ def _doubt(gold: str, prompt: Prompt, original: Problem | None, golds: list[str]
         return f"is not that of the same question in {original.place}, {original.gold[:60]!r}"
     if has_decimal_comma(gold) and not is_a_list(gold, prompt.row.value, golds):
         return "may be one number or two. Write a decimal point, or a space after the comma"
-    return doubt_about(gold)
+    return None if is_boxed(gold, prompt.row.value) else doubt_about(gold)

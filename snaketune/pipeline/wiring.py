@@ -114,7 +114,7 @@ class Wiring:
     def overlap(self, train: Step) -> Step:
         training, sets = self.config.data.training_sources(), self.config.eval.limited_sets()
         starts = (self.model.weights, train.inputs.get("start"))
-        found = earlier_samples([s.path for s in starts if isinstance(s, Local)], self.store)
+        found = earlier_samples([s for s in starts if isinstance(s, Local)], self.store)
         stage = Overlap(
             sources=self._data_files(training),
             set_files=self._set_files(sets),

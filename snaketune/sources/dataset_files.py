@@ -34,19 +34,18 @@ def dataset_files(
 
 
 def folder_files(folder: Path, config: str | None, split: str | None, default: str) -> list[str]:
-    """As on the Hub. But unless a split is named, a folder that has only one is read whole."""
+    """As on the Hub. But unless a split is named, a folder that is all one split is read whole."""
     names, where = visible_files(folder), str(folder)
     splits = _splits(names, lambda name: (folder / name).read_bytes(), where, config)
     is_declared = "README.md" in names and _declared_configs((folder / "README.md").read_bytes())
-    if split or config or is_declared or len(splits) > 1:
+    files = list(filter(holds_rows, names))
+    if split or config or is_declared or list(splits.values()) != [files]:
         files = _split(splits, split or default, where)
-    else:
-        files = list(filter(holds_rows, names))
-    in_no_split = set(filter(holds_rows, names)).difference(files, *splits.values())
-    if in_no_split and not config:
-        log.warning("%s is in no split of %s, so it is not read.", min(in_no_split), folder)
     # Formats may be mixed, but a file that was converted counts once.
     by_stem = {_stem(name): name for name in sorted(files, key=_rank, reverse=True)}
+    others = (name for each in splits.values() if each != files for name in each)
+    if not config and (unread := set(filter(holds_rows, names)) - {*by_stem.values(), *others}):
+        log.warning("Of %s, these files are not read: %s", folder, ", ".join(sorted(unread)[:9]))
     return sorted(by_stem.values())
 
 

@@ -48,7 +48,8 @@ class Claim:
 def _id_of(folder: Path) -> str | None:
     """Empty for a folder whose claims were made without one, and None for one that never ran."""
     with suppress(OSError):
-        return (folder / _FOLDER_ID).read_text()
+        # With the inode, since a copy has the same text.
+        return f"{(folder / _FOLDER_ID).read_text()}-{(folder / _FOLDER_ID).stat().st_ino}"
     return "" if any((folder / RUNS).glob("*/plan.json")) else None
 
 

@@ -239,6 +239,12 @@ def test_rendered_text_a_tool_call_and_a_replys_own_end_keep_their_tokens(tmp_pa
     assert chat.tokenizer.decode(reply.tokens.tolist()).endswith("</tool_call><|im_end|>")
 
 
+def test_a_prompt_that_is_rendered_already_is_not_rendered_twice(tmp_path):
+    row = {"prompt": "<|start|>user\nQ<|end|>\n<|start|>assistant\n", "completion": "A"}
+    with pytest.raises(UserError, match=r"rendered already.*`text` column"):
+        encode(made_up(tmp_path), tmp_path, row)
+
+
 def test_a_tokenizer_that_drops_spaces_is_refused(tmp_path):
     made_up(tmp_path)
     file = json.loads((tmp_path / "tokenizer.json").read_text())

@@ -12,7 +12,7 @@ from snaketune.data.chat import ChatFormat
 from snaketune.data.overlap import ProblemIndex, report_overlap, source_samples
 from snaketune.data.prepare import prepare
 from snaketune.data.samples import Samples
-from snaketune.data.shapes import Sample
+from snaketune.data.shapes import Sample, Shapes
 from snaketune.data.source import Source
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
@@ -173,6 +173,24 @@ def test_a_short_problem_is_found_inside_a_longer_text(tmp_path, problem, traine
     exam = write_rows(tmp_path / "exam.jsonl", [{"question": problem, "answer": "1"}])
     index = ProblemIndex({"exam": Source(exam)})
     assert bool(index.problems_in(Sample(text=trained))) == is_found
+
+
+TASK = "Read the following review of a film with care, and then say whether its writer liked it. "
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda text: turns(TASK * 2 + text, "1"),
+        lambda text: turns("Did they like it?", "1", system=f"A critic wrote: {text}"),
+    ],
+)
+def test_problems_that_share_a_template_are_told_apart_by_the_rest(tmp_path, row):
+    reviews = ["The plot was dull", "What a fine cast", "I slept through it"]
+    exam = write_rows(tmp_path / "exam.jsonl", list(map(row, reviews)))
+    index = ProblemIndex({"exam": Source(exam)})
+    assert index.problems_in(Shapes().sample(row("The plot was good"))) == []
+    assert index.problems_in(Shapes().sample(row(reviews[1]))) == [("exam", "line 2")]
 
 
 def test_the_demo_s_test_problems_do_not_count_as_its_training_problems(tmp_path):

@@ -132,6 +132,12 @@ def test_copies_of_a_problem_count_once_and_must_agree(tmp_path):
         problems_of(tmp_path, [*rows, rows[0] | {"answer": "3"}])
 
 
+def test_a_boxed_date_and_questions_that_differ_in_case_are_accepted(tmp_path):
+    rows = {"When?": r"\boxed{2024-03-01}", "Reverse Go": "oG", "Reverse GO": "OG"}
+    found = problems_of(tmp_path, [{"question": k, "answer": v} for k, v in rows.items()])
+    assert [each.gold for each in found.problems] == ["2024-03-01", "oG", "OG"]
+
+
 def test_a_set_that_is_mostly_without_gold_is_refused(tmp_path):
     rows = [{"prompt": "Write a poem", "completion": "Roses are red, and so on"}]
     with pytest.raises(UserError, match=r"1 of 1 rows.*line 1: no final answer.*'answer' column"):

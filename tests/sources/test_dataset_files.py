@@ -96,7 +96,7 @@ def test_a_partial_hub_cache_is_never_locked_as_the_whole_split(hub, tmp_path, m
         ("train/a.csv train/b.jsonl VALIDATION/a.csv", None, "train/a.csv train/b.jsonl"),
         ("train.csv train.parquet test.csv", None, "train.parquet"),
         ("train.jsonl dev.jsonl", "Validation", "dev.jsonl"),
-        ("more.csv test.jsonl", None, "more.csv test.jsonl"),
+        ("test-1.csv test-2.jsonl", None, "test-1.csv test-2.jsonl"),
     ],
 )
 def test_a_folder_is_split_as_a_hub_set_is(tmp_path, names, split, chosen):
@@ -104,6 +104,13 @@ def test_a_folder_is_split_as_a_hub_set_is(tmp_path, names, split, chosen):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert folder_files(tmp_path, None, split, "train") == chosen.split()
+
+
+def test_a_test_file_beside_a_file_of_no_split_is_never_trained_on(tmp_path):
+    for name in ("algebra.jsonl", "test.jsonl"):
+        (tmp_path / name).touch()
+    with pytest.raises(UserError, match="no split 'train'"):
+        folder_files(tmp_path, None, None, "train")
 
 
 def test_two_splits_come_from_one_commit(hub, tmp_path, monkeypatch):

@@ -65,9 +65,12 @@ def test_an_edited_config_is_kept_and_an_untouched_one_is_replaced(built):
     assert [path.read_text() for path in results.glob("config-*.yaml")] == [edited]
 
 
-def test_a_renamed_work_folder_keeps_its_runs_when_another_takes_its_path(built, tmp_path_factory):
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_a_renamed_work_folder_keeps_its_runs_when_another_takes_its_path(
+    built, tmp_path_factory, is_a_copy
+):
     def run_at(folder, lr):
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         toy = Toy(folder)
         toy.store = built.store
         toy.invoke(lr=lr)
@@ -76,6 +79,8 @@ def test_a_renamed_work_folder_keeps_its_runs_when_another_takes_its_path(built,
     place = tmp_path_factory.mktemp("projects") / "work"
     run_at(place, lr=2)
     renamed = place.rename(place.with_name("old"))
+    if is_a_copy:
+        shutil.copytree(renamed, place, symlinks=True)
     second = run_at(place, lr=3)
     assert f"a folder that was {place}" in second.command("gc", "--delete")[1]
     assert (renamed / "results/toy/adapter/0.txt").is_file()

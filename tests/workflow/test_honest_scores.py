@@ -55,7 +55,9 @@ def test_what_earlier_runs_were_trained_on_counts_however_far_back(project):
     project.run("train", name="second", lora={"start_from": "copy"})
     project.run(lora={"start_from": "results/second/adapter"}, data={"overlap": "drop"})
     assert project.metrics()["sets"]["exam"]["trained_on"]["problems"] == 4
-    project.run(model={"source": "results/first/merged"})
+    shutil.copytree(project.results("first") / "merged", project.folder / "copied-model")
+    project.run("merge", name="third", model={"source": "copied-model"})
+    project.run(model={"source": "results/third/merged"})
     assert project.metrics()["sets"]["exam"]["problems"] == 0
 
 

@@ -10,10 +10,10 @@ from typing import Literal
 
 from snaketune.cluster import slurm
 from snaketune.cluster.allocation import over_the_cap
-from snaketune.cluster.progress import saved_work
 from snaketune.cluster.slurm import Status
 from snaketune.cluster.takeover import is_built
 from snaketune.errors import UserError
+from snaketune.files import PARTIAL_SUFFIX
 from snaketune.job import Job
 from snaketune.store.attempts import recording
 from snaketune.store.plan import Plan
@@ -78,7 +78,7 @@ class Watch:
 
     def before_submitting(self) -> None:
         self.awaited, self._requeues, self._saved_at_requeue = [], 0, 0
-        self._saved = saved_work(self.product, self._step.kind)
+        self._saved = _saved_work(self.product)
 
     def decide(self, statuses: Mapping[str, Status]) -> Decision:
         """`statuses` has the jobs that Slurm still knows."""
@@ -119,7 +119,7 @@ class Watch:
             log.info("Slurm job %s (%s) was requeued.", status.job, self._step.name)
         if status.state == "PENDING" and self._saved_at_requeue < self._requeues:
             self._saved_at_requeue = self._requeues
-            self._saved = saved_work(self.product, self._step.kind)
+            self._saved = _saved_work(self.product)
 
     def _during(self, status: Status) -> Decision:
         # Not while it is COMPLETING, since it may be saving.
@@ -167,7 +167,7 @@ class Watch:
             return Decision("stop", "ran out of host memory. Raise its stage's memory_gb.")
         if state in _NOT_ITS_FAULT:
             return self._retry(_NOT_ITS_FAULT[state])
-        has_gained = bool(saved_work(self.product, self._step.kind) - self._saved)
+        has_gained = bool(_saved_work(self.product) - self._saved)
         if state == "TIMEOUT" and has_gained:
             return self._retry("reached its time limit")
         if state == "TIMEOUT":
@@ -217,6 +217,21 @@ class Watch:
     @property
     def _cap(self) -> int:
         return int(self._plan.config["cluster"]["max_restarts"])
+
+
+def _saved_work(product: Product) -> set[str]:
+    """An allocation got somewhere if it added to this."""
+    if product.kind == "train":
+        return set(map(str, product.checkpoints.steps()))
+    found = set()
+    # Other parts of the step may be renaming files meanwhile.
+    for path in (*product.state.rglob("*"), *product.output.rglob("*")):
+        place = path.relative_to(product.folder)
+        if not ("logs" in place.parts or path.suffix in (PARTIAL_SUFFIX, ".log")):
+            with suppress(OSError):
+                if path.is_file() and (size := path.stat().st_size):
+                    found.add(f"{place} {size}")
+    return found
 
 
 def _failed_to_launch(status: Status) -> bool:

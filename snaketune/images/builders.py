@@ -32,11 +32,8 @@ class Builder:
             words, variables = ["build", "--network=host"], {"DOCKER_BUILDKIT": "1"}
         else:
             # Their layer cache overlooks a change to a mounted file, such as our pins.
-            words = [
-                "bud" if self.program == "buildah" else "build",
-                "--layers=false",
-                "--force-rm",
-            ]
+            verb = "bud" if self.program == "buildah" else "build"
+            words = [verb, "--layers=false", "--force-rm"]
             # A compute node offers no cgroups of one's own, which the other isolations need.
             variables = {"BUILDAH_ISOLATION": os.environ.get("BUILDAH_ISOLATION", "chroot")}
         words += [f"--build-arg={name}={value}" for name, value in args.items()]

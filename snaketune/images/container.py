@@ -77,10 +77,9 @@ def has_image() -> bool:
 
 def in_the_image(program: Sequence[str]) -> Command:
     """A program that the job starts, such as a server: in the job's image, if it has one."""
-    container = Container.of_this_job()
-    if not container:
-        return Command(list(program), dict(os.environ))
-    return container.beside(program)
+    if container := Container.of_this_job():
+        return container.command(program, os.environ, {})
+    return Command(list(program), dict(os.environ))
 
 
 @dataclass(frozen=True)
@@ -112,11 +111,7 @@ class Container:
     def module(self, name: str, arguments: Sequence[str]) -> Command:
         """One of our modules, which takes the place of the calling process."""
         program = self._python(["-P", "-m", name, *arguments])
-        return self._command(program, os.environ, {"PYTHONPATH": str(CODE)})
-
-    def beside(self, program: Sequence[str]) -> Command:
-        """Any of the image's programs."""
-        return self._command(program, os.environ, {})
+        return self.command(program, os.environ, {"PYTHONPATH": str(CODE)})
 
     def node_launcher(
         self,
@@ -130,13 +125,13 @@ class Container:
         program = self._python(arguments)
         if not placement:
             program = ["sh", "-c", _WHILE_THE_LEADER_LIVES, "sh", str(os.getpid()), *program]
-        return self._command(program, environment, {"PYTHONPATH": path}, placement, self.submitted)
+        return self.command(program, environment, {"PYTHONPATH": path}, placement, self.submitted)
 
     def _python(self, arguments: Sequence[str]) -> list[str]:
         check = [_PYTHON, "-m", "snaketune.images.fitness", self.image, ",".join(self.modules)]
         return [*(check if self.modules else ()), _PYTHON, *arguments]
 
-    def _command(
+    def command(
         self,
         program: Sequence[str],
         environment: Mapping[str, str],
@@ -166,7 +161,9 @@ class Container:
             if runtime == "enroot":
                 words += runtimes.enroot_words(image, mounts, scratch, saves_when_warned)
             else:
-                words = [*(words or self._srun_here()), *runtimes.pyxis_flags(image, mounts)]
+                here = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={self.cpus}"]
+                words = words or ["srun", *here, "--cpu-bind=none"]
+                words += runtimes.pyxis_flags(image, mounts)
 
         own = {"HOME": str(scratch / "home"), "HF_HUB_CACHE": str(_hub_cache())}
         own = {name: value for name, value in own.items() if name not in self.variables}
@@ -174,17 +171,8 @@ class Container:
         outside |= {_CARRIED + name: environment[name] for name in carried}
         unset = [f"-u{name}" for name in self.variables if name not in environment]
         values = [f"{name}={value}" for name, value in {**own, **inside}.items()]
-        entry = [
-            "/bin/sh",
-            "-c",
-            _ENTRY,
-            "sh",
-            str(work),
-            program[0],
-            str(image),
-            " ".join(carried),
-        ]
-        return Command([*words, *entry, *unset, *values, *program], outside)
+        words += ["/bin/sh", "-c", _ENTRY, "sh", str(work), program[0], str(image)]
+        return Command([*words, " ".join(carried), *unset, *values, *program], outside)
 
     def _scratch(self) -> Path:
         """A folder for each image, since compiled code belongs to the image that compiled it."""
@@ -193,15 +181,6 @@ class Container:
         for folder in ("home", "empty"):
             (_SCRATCH / name / folder).mkdir(parents=True, exist_ok=True)
         return (_SCRATCH / name).absolute()
-
-    def _srun_here(self) -> list[str]:
-        return [
-            "srun",
-            "--nodes=1",
-            "--ntasks=1",
-            f"--cpus-per-task={self.cpus}",
-            "--cpu-bind=none",
-        ]
 
     def _mounts(self, work: Path, scratch: Path) -> list[Mount]:
         asked = [Path(path).expanduser() for path in self.mounts]

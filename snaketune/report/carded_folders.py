@@ -7,13 +7,12 @@ The rest are copies, since people edit them, and an edit through a link would un
 
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from snaketune.data.stop_tokens import GENERATION_CONFIG
-from snaketune.files import PARTIAL_SUFFIX, read_json, write_json, write_text
+from snaketune.files import copy_file, read_json, write_json, write_text
 from snaketune.report.cards import hub_id, model_card
 from snaketune.report.findings import read_metrics
 from snaketune.store.product import Product
@@ -33,7 +32,7 @@ def write_folders(inputs: Mapping[str, Path], config: dict[str, Any], output: Pa
         if source.suffix == ".safetensors":
             are_hard.append(_link(source, output / name))
         else:
-            _copy(source, output / name)
+            copy_file(source, output / name)
     if not all(are_hard):
         log.warning(
             "The store's file system made no hard links, so adapter/ and merged/ hold symbolic "
@@ -61,13 +60,6 @@ def _sealed_files(inputs: Mapping[str, Path]) -> Iterator[tuple[str, Path, str]]
             source = product.output / name
             if source.is_relative_to(root) and source != root / CARD:
                 yield str(folder / source.relative_to(root)), source, entry["hash"]
-
-
-def _copy(source: Path, copy: Path) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    partial = copy.with_name(copy.name + PARTIAL_SUFFIX)
-    shutil.copyfile(source, partial)
-    partial.replace(copy)
 
 
 def _link(source: Path, link: Path) -> bool:

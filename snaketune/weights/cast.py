@@ -1,41 +1,21 @@
 """The cast: an fp8 checkpoint as bf16."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from snaketune import files
 from snaketune.weights.checkpoint import Checkpoint, write_index
-from snaketune.weights.merging.survival import Tally
 from snaketune.weights.side_files import (
     copy_side_file,
     side_files,
     without_missing_code,
     without_quantization,
 )
-from snaketune.weights.tensors.tensor_file import Spec
-from snaketune.weights.tensors.weight import Weight
 from snaketune.weights.writing import standalone
 from snaketune.weights.writing.conversion import Conversion
+from snaketune.weights.writing.shards import CastWeight
 
 log = logging.getLogger(__name__)
-
-
-class CastWeight(NamedTuple):
-    """An fp8 weight as bf16, and any other byte for byte."""
-
-    spec: Spec
-    base: Weight
-
-    @classmethod
-    def of(cls, name: str, weight: Weight) -> "CastWeight":
-        return cls(Spec(name, weight.cast_dtype, weight.stored.shape), weight)
-
-    def chunks(self, tally: Tally) -> Iterator[np.ndarray]:
-        return (bits for _, bits in self.base.cast_strips())
 
 
 def cast(folder: Path, output: Path, cores: int = 1) -> None:

@@ -77,8 +77,7 @@ def copy_side_file(name: str, source: Path, output: Path) -> None:
         if (pruned := without_missing_code(settings, source)) != settings:
             files.write_json(output / name, pruned)
             return
-    with files.replacing(output / name) as partial:
-        partial.write_bytes((source / name).read_bytes())
+    files.copy_file(source / name, output / name)
 
 
 def chat_template(folder: Path) -> Any:

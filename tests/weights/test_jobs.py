@@ -201,7 +201,7 @@ def test_r1s_real_tensors_are_planned_into_its_163_shards(real_data, tmp_path):
     write_sparse_model(tmp_path, config)
     model = Checkpoint(tmp_path)
     assert len(model.tensors) == 91_991
-    planned = shards.plan_shards([cast.CastWeight.of(*pair) for pair in model.weights.items()])
+    planned = shards.plan_shards([shards.CastWeight.of(*pair) for pair in model.weights.items()])
     assert [shard.name for shard in planned] == list(inodes(tmp_path))
     assert sum(shard.size for shard in planned) == pytest.approx(1.369e12, rel=1e-3)
     assert model.read("model.layers.60.self_attn.kv_a_proj_with_mqa.weight").shape == (576, 7168)

@@ -12,10 +12,10 @@ from snaketune.weights.merging.merged import merged
 from snaketune.weights.merging.requantised import NewScale, Requantised
 from snaketune.weights.merging.rounding import Rounding
 from snaketune.weights.side_files import without_quantization
-from snaketune.weights.tensors.tensor_file import FP8, Spec
+from snaketune.weights.tensors.tensor_file import FP8, Spec, Stored
 from snaketune.weights.tensors.weight import Blocks, Weight
 from snaketune.weights.writing.conversion import Conversion
-from snaketune.weights.writing.shards import Copied, Source
+from snaketune.weights.writing.shards import CastWeight, Source
 
 # What DeepSeek and Qwen quantise: the projections of attention and of the MLPs.
 PROJECTION = re.compile(
@@ -60,10 +60,15 @@ def _in_own_layout(
             )
             sources += [NewScale(new), new]
         else:
-            sources += [Copied.of(scale), Copied.of(weight.stored)]
+            sources += [_copied(scale), _copied(weight.stored)]
     written = {source.spec.name for source in sources}
     activation_scales = (tensor for name, tensor in base.tensors.items() if name not in written)
-    return [*sources, *map(Copied.of, activation_scales)]
+    return [*sources, *map(_copied, activation_scales)]
+
+
+def _copied(tensor: Stored) -> Source:
+    """Without its scale, even an fp8 tensor passes through as it is."""
+    return CastWeight(tensor.spec, Weight(tensor))
 
 
 def _in_new_blocks(

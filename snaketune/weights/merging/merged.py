@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from snaketune.errors import UserError
-from snaketune.weights.cast import CastWeight
 from snaketune.weights.lora.update import Tile, Update
 from snaketune.weights.merging import survival
 from snaketune.weights.merging.rounding import Rounding
@@ -14,7 +13,7 @@ from snaketune.weights.merging.survival import Tally
 from snaketune.weights.tensors import floats, kernels
 from snaketune.weights.tensors.tensor_file import Spec
 from snaketune.weights.tensors.weight import Weight
-from snaketune.weights.writing.shards import Source
+from snaketune.weights.writing.shards import CastWeight, Source
 
 FP16_MAX = 65504
 

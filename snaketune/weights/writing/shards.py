@@ -15,7 +15,7 @@ from snaketune import files
 from snaketune.errors import UserError
 from snaketune.weights.formats import SINGLE_FILE
 from snaketune.weights.merging.survival import Tally
-from snaketune.weights.tensors.tensor_file import DTYPES, Spec, Stored, header_bytes
+from snaketune.weights.tensors.tensor_file import DTYPES, Spec, header_bytes
 from snaketune.weights.tensors.weight import Weight
 
 # A shard is the unit of work, so large ones are split until a model has about this many.
@@ -35,18 +35,18 @@ class Source(Protocol):
     def chunks(self, tally: Tally) -> Iterator[np.ndarray]: ...
 
 
-class Copied(NamedTuple):
-    """A tensor, byte for byte."""
+class CastWeight(NamedTuple):
+    """An fp8 weight as bf16, and any other byte for byte."""
 
     spec: Spec
     base: Weight
 
     @classmethod
-    def of(cls, stored: Stored) -> "Copied":
-        return cls(stored.spec, Weight(stored))
+    def of(cls, name: str, weight: Weight) -> "CastWeight":
+        return cls(Spec(name, weight.cast_dtype, weight.stored.shape), weight)
 
     def chunks(self, tally: Tally) -> Iterator[np.ndarray]:
-        return (bits for _, bits in self.base.strips())
+        return (bits for _, bits in self.base.cast_strips())
 
 
 @dataclass

@@ -21,7 +21,7 @@ from snaketune.command import log_to_stderr
 from snaketune.devices import ATTENTION_KERNELS, pick_device
 from snaketune.evaluate.decoding import Decoder
 from snaketune.evaluate.generation import group_requests
-from snaketune.evaluate.records import Request
+from snaketune.evaluate.records import CompletionRequest
 
 
 def main() -> None:
@@ -60,7 +60,7 @@ def random_model(layers: int, device: torch.device) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def draw_requests(count: int, median_reply: int, sigma: float) -> list[Request]:
+def draw_requests(count: int, median_reply: int, sigma: float) -> list[CompletionRequest]:
     rng = random.Random(0)
 
     def length(median: int, spread: float) -> int:
@@ -68,12 +68,12 @@ def draw_requests(count: int, median_reply: int, sigma: float) -> list[Request]:
 
     prompts = [rng.choices(range(LLAMA_8B["vocab_size"]), k=length(100, 0.4)) for _ in range(count)]
     return [
-        Request(index, 0, "", prompt, index, length(median_reply, sigma))
+        CompletionRequest(index, 0, "", prompt, index, length(median_reply, sigma))
         for index, prompt in enumerate(prompts)
     ]
 
 
-def ours(model: Any, requests: list[Request], batch_size: int) -> None:
+def ours(model: Any, requests: list[CompletionRequest], batch_size: int) -> None:
     decoder = Decoder(model, batch_size, has_ended=lambda tokens: False)
     replies = [
         each for group in group_requests(requests, batch_size) for each in decoder.run(group)
@@ -82,7 +82,7 @@ def ours(model: Any, requests: list[Request], batch_size: int) -> None:
     assert all(len(tokens) == request.max_new_tokens for request, tokens in replies)
 
 
-def plain(model: Any, requests: list[Request], batch_size: int) -> None:
+def plain(model: Any, requests: list[CompletionRequest], batch_size: int) -> None:
     for start in range(0, len(requests), batch_size):
         batch = requests[start : start + batch_size]
         width = max(len(request.tokens) for request in batch)

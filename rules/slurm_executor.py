@@ -19,7 +19,6 @@ from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from snaketune.cluster import slurm
 from snaketune.cluster.allocation import RESTARTS_VARIABLE
-from snaketune.cluster.silence import Silence
 from snaketune.cluster.takeover import job_name, others_jobs
 from snaketune.cluster.watch import Decision, Watch
 from snaketune.errors import UserError
@@ -39,7 +38,7 @@ class WatchfulExecutor(Executor):
         self._submitted: set[str] = set()
         self._submitting = threading.RLock()
         self._is_cancelled = False
-        self._silence = Silence()
+        self._outage = slurm.Outage()
         self._pause = 0.0
         super().__init__(workflow, logger)
 
@@ -72,11 +71,11 @@ class WatchfulExecutor(Executor):
                 others = others_jobs(name, self._submitted)
             except slurm.NoAnswer as error:
                 # With no job to its name, it is offered again after the next poll.
-                self._bear_silence(error)
+                self._tolerate_outage(error)
                 watch.awaited = []
                 self.report_job_submission(SubmittedJobInfo(job, aux={}))
                 return
-            self._silence.end()
+            self._outage.end()
             if others:
                 watch.wait_for(others)
                 self.report_job_submission(SubmittedJobInfo(job, others[0], aux={}))
@@ -126,14 +125,14 @@ class WatchfulExecutor(Executor):
             statuses = slurm.statuses(jobs) if jobs else {}
         except slurm.NoAnswer as error:
             try:
-                self._bear_silence(error)
+                self._tolerate_outage(error)
             except UserError as verdict:
                 for info in infos:
                     self._fail(info, str(verdict))
                 return []
             return infos
         if jobs:
-            self._silence.end()
+            self._outage.end()
         decisions = [(info, self._watches[info.job].decide(statuses)) for info in infos]
         for info, decision in decisions:
             self._act(info, decision)
@@ -158,9 +157,9 @@ class WatchfulExecutor(Executor):
         self._watches.pop(info.job, None)
         self.report_job_error(info, msg=f"{reason}\n", aux_logs=_logs(info))
 
-    def _bear_silence(self, error: slurm.NoAnswer) -> None:
+    def _tolerate_outage(self, error: slurm.NoAnswer) -> None:
         try:
-            self._silence.bear(error)
+            self._outage.tolerate(error)
         except UserError as verdict:
             raise UserError(with_redo_advice(str(verdict), self._plan)) from None
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Something that the user can mend. Shown as one message, without a traceback.
+    """Something that the user can fix. Shown as one message, without a traceback.
 
-    The message names the file, line or key, and the mend.
+    The message names the file, line or key, and the fix.
     """
 
 

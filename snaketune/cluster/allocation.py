@@ -89,7 +89,7 @@ class Allocation:
             margin = self._supervision.save_margin_seconds or usual
             self._stopping.set_deadline(time.time() + status.seconds_left - margin)
 
-    def _status(self) -> slurm.Status | None:
+    def _status(self) -> slurm.JobStatus | None:
         """None once this allocation is over, though the job may have a new one."""
         known = slurm.statuses([self._job])
         # An array's task is listed under another id than the one it was asked for by.

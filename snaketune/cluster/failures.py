@@ -12,7 +12,7 @@ from snaketune.files import read_json, write_json
 
 Kind = Literal["crash", "echo", "mistake", "shared"]
 """An echo only waited for another rank, or lost its connection to one. The last two are the user's
-to mend, and would happen again."""
+to fix, and would happen again."""
 
 
 class SharedError(UserError):

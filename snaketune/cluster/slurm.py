@@ -1,5 +1,6 @@
 """Questions and orders to Slurm's controller."""
 
+import logging
 import os
 import re
 import subprocess
@@ -9,7 +10,10 @@ from dataclasses import dataclass
 
 from snaketune.errors import UserError
 
-_PATIENCE_SECONDS = 60
+log = logging.getLogger(__name__)
+
+OUTAGE_SECONDS = 3600
+_TIMEOUT_SECONDS = 60
 _FIELDS = (
     *("JobID", "State", "RestartCnt", "EndTime", "TimeLimit", "PreemptTime"),
     *("NodeList", "Reason", "Partition", "Name"),
@@ -25,7 +29,7 @@ class NoAnswer(UserError):
 
 
 @dataclass(frozen=True)
-class Status:
+class JobStatus:
     job: str
     state: str
     restarts: int = 0
@@ -43,13 +47,40 @@ class Status:
         return self.state in _ENDINGS
 
 
+class Outage:
+    """A time in which the controller does not answer.
+
+    It is timed from the first failure: while local jobs run, nobody may ask for hours.
+    """
+
+    def __init__(self) -> None:
+        self._has_answered = False
+        self._began: float | None = None
+
+    def end(self) -> None:
+        self._has_answered, self._began = True, None
+
+    def tolerate(self, error: NoAnswer) -> None:
+        """A controller that has answered before is probably being restarted."""
+        if not self._has_answered:
+            raise error
+        if self._began is None:
+            self._began = time.monotonic()
+            log.warning("Waiting for Slurm to answer again. %s", error)
+        if time.monotonic() - self._began > OUTAGE_SECONDS:
+            raise UserError(
+                f"Slurm has not answered for {OUTAGE_SECONDS // 60} minutes. Its jobs may live "
+                f"on, and the same command takes them over. {error}"
+            )
+
+
 def ask(*command: str) -> str:
     # These hold the user's own filters and formats, which would hide jobs from us.
     ours = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     ours["SLURM_TIME_FORMAT"] = "%s"
     try:
         done = subprocess.run(
-            command, env=ours, capture_output=True, text=True, timeout=_PATIENCE_SECONDS
+            command, env=ours, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise NoAnswer(f"`{command[0]}` gave no answer: {error}") from None
@@ -58,7 +89,7 @@ def ask(*command: str) -> str:
     return done.stdout
 
 
-def statuses(jobs: Collection[str]) -> dict[str, Status]:
+def statuses(jobs: Collection[str]) -> dict[str, JobStatus]:
     """Those of the jobs that the controller still knows. It forgets one after MinJobAge."""
     try:
         return {status.job: status for status in _queue(f"--jobs={','.join(jobs)}")}
@@ -68,17 +99,17 @@ def statuses(jobs: Collection[str]) -> dict[str, Status]:
         raise
 
 
-def living(selection: str) -> list[Status]:
+def living(selection: str) -> list[JobStatus]:
     return [status for status in _queue(selection) if not status.has_ended]
 
 
-def accounted(job: str) -> Status | None:
+def accounted(job: str) -> JobStatus | None:
     """How a forgotten job ended, where the site keeps accounts."""
     try:
         words = _ask_accounting(job).split()
     except NoAnswer:
         return None
-    return Status(job, words[0]) if words and words[0] in _ENDINGS else None
+    return JobStatus(job, words[0]) if words and words[0] in _ENDINGS else None
 
 
 def keeps_accounts(job: str) -> bool:
@@ -94,7 +125,7 @@ def _ask_accounting(job: str) -> str:
     return ask("sacct", "-nPX", f"--jobs={job}", "--format=State")
 
 
-def _queue(selection: str) -> list[Status]:
+def _queue(selection: str) -> list[JobStatus]:
     columns = ",".join(f"{field}:|" for field in _FIELDS)
     answer = ask("squeue", "--noheader", "--all", "--states=all", f"--Format={columns}", selection)
     found = []
@@ -107,7 +138,9 @@ def _queue(selection: str) -> list[Status]:
         times = max(0, int(end) - int(time.time())) if is_bounded else None, _seconds(limit)
         is_preempted = preempted.isdigit() and int(preempted) > 0
         found.append(
-            Status(job, state, int(restarts), *times, is_preempted, nodes, reason, partition, name)
+            JobStatus(
+                job, state, int(restarts), *times, is_preempted, nodes, reason, partition, name
+            )
         )
     return found
 

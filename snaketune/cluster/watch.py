@@ -10,7 +10,7 @@ from typing import Literal
 
 from snaketune.cluster import slurm
 from snaketune.cluster.allocation import over_the_cap
-from snaketune.cluster.slurm import Status
+from snaketune.cluster.slurm import JobStatus
 from snaketune.cluster.takeover import is_built
 from snaketune.errors import UserError
 from snaketune.files import PARTIAL_SUFFIX
@@ -80,11 +80,11 @@ class Watch:
         self.awaited, self._requeues, self._saved_at_requeue = [], 0, 0
         self._saved = _saved_work(self.product)
 
-    def decide(self, statuses: Mapping[str, Status]) -> Decision:
+    def decide(self, statuses: Mapping[str, JobStatus]) -> Decision:
         """`statuses` has the jobs that Slurm still knows."""
         if not (job := self.job):
             return self._decide_on_others(statuses)
-        status = statuses.get(job) or slurm.accounted(job) or Status(job, "FORGOTTEN")
+        status = statuses.get(job) or slurm.accounted(job) or JobStatus(job, "FORGOTTEN")
         is_over = status.has_ended or job not in statuses
         self._note_requeues(status)
         decision = self._after(status) if is_over else self._during(status)
@@ -98,7 +98,7 @@ class Watch:
             reason = with_redo_advice(reason, self._plan)
         return Decision(decision.action, reason)
 
-    def _decide_on_others(self, statuses: Mapping[str, Status]) -> Decision:
+    def _decide_on_others(self, statuses: Mapping[str, JobStatus]) -> Decision:
         alive = [statuses[job] for job in self.awaited if job in statuses]
         alive = [status for status in alive if not status.has_ended]
         for status in alive:
@@ -113,7 +113,7 @@ class Watch:
         ended = f"Slurm job {', '.join(self.awaited)} ended, and left {self._step.name} to do."
         return Decision("submit", ended)
 
-    def _note_requeues(self, status: Status) -> None:
+    def _note_requeues(self, status: JobStatus) -> None:
         if status.restarts > self._requeues:
             self._requeues = status.restarts
             log.info("Slurm job %s (%s) was requeued.", status.job, self._step.name)
@@ -121,7 +121,7 @@ class Watch:
             self._saved_at_requeue = self._requeues
             self._saved = _saved_work(self.product)
 
-    def _during(self, status: Status) -> Decision:
+    def _during(self, status: JobStatus) -> Decision:
         # Not while it is COMPLETING, since it may be saving.
         if status.state == "PENDING" and self.restarts + self._requeues > self._cap:
             return Decision("stop", f"was requeued once too often. {over_the_cap(self._cap)}")
@@ -135,7 +135,7 @@ class Watch:
             )
         return Decision("wait")
 
-    def _is_stuck(self, status: Status) -> bool:
+    def _is_stuck(self, status: JobStatus) -> bool:
         if status.state in ("RUNNING", "COMPLETING"):
             self._queue_reasons.pop(status.job, None)
             return False
@@ -154,7 +154,7 @@ class Watch:
             return slurm.keeps_accounts(status.job)
         return is_overdue or bool(_HOPELESS.fullmatch(status.reason))
 
-    def _after(self, status: Status) -> Decision:
+    def _after(self, status: JobStatus) -> Decision:
         own = (status.job, self._part)
         attempts = [a for a in self.product.attempts() if (a["slurm_job"], a["part"]) == own]
         outcome = attempts[-1]["outcome"] if attempts else None
@@ -234,7 +234,7 @@ def _saved_work(product: Product) -> set[str]:
     return found
 
 
-def _failed_to_launch(status: Status) -> bool:
+def _failed_to_launch(status: JobStatus) -> bool:
     """Slurm holds such a job until someone releases it."""
     return status.state == "PENDING" and "requeued held" in status.reason.replace("_", " ")
 

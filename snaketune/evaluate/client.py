@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from snaketune.config.evaluation import EvalConfig
 from snaketune.errors import UserError
-from snaketune.evaluate.records import ProblemSet, Reply, Request
+from snaketune.evaluate.records import CompletionRequest, ProblemSet, Reply
 from snaketune.retries import TransientError, retry
 
 ATTEMPTS = 7
@@ -67,7 +67,7 @@ class Client:
         except (OSError, http.client.HTTPException):
             return False
 
-    def agree_on_prompts(self, request: Request) -> None:
+    def agree_on_prompts(self, request: CompletionRequest) -> None:
         """Find the form of prompt that the server reads as our tokens, and no second BOS."""
         findings = {}
         for form in _FORMS:
@@ -88,7 +88,7 @@ class Client:
             + "Check that it serves this model, with the model's own tokenizer."
         )
 
-    def complete(self, request: Request, settings: EvalConfig) -> Reply:
+    def complete(self, request: CompletionRequest, settings: EvalConfig) -> Reply:
         sampling = {
             "max_tokens": request.max_new_tokens,
             "temperature": settings.temperature,
@@ -106,7 +106,7 @@ class Client:
             text, cut_off = text.partition(stop)[0], False
         return Reply(request.problem, request.sample, text, tokens, cut_off)
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _body(self, request: CompletionRequest) -> dict[str, Any]:
         bos = self._set.bos if self._form.prompt == _TEXT_WITHOUT_BOS else None
         text = request.prompt.removeprefix(bos or "")
         body: dict[str, Any] = {"prompt": request.tokens if self._form.prompt == _TOKENS else text}

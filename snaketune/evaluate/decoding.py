@@ -10,12 +10,12 @@ import torch
 
 from snaketune.errors import UserError
 from snaketune.evaluate.batches import open_batch
-from snaketune.evaluate.records import Request
+from snaketune.evaluate.records import CompletionRequest
 
 
 @dataclass
 class _Row:
-    request: Request
+    request: CompletionRequest
     random: random.Random
     tokens: list[int] = field(default_factory=list)
 
@@ -34,8 +34,10 @@ class Decoder:
 
     @torch.inference_mode()
     def run(
-        self, requests: Sequence[Request], on_tokens: Callable[[int], None] = lambda count: None
-    ) -> Iterator[tuple[Request, list[int]]]:
+        self,
+        requests: Sequence[CompletionRequest],
+        on_tokens: Callable[[int], None] = lambda count: None,
+    ) -> Iterator[tuple[CompletionRequest, list[int]]]:
         """Each request with its reply's tokens, as it finishes. `on_tokens` hears of each step."""
         waiting, batch = deque(requests), self._batch
         rows: list[_Row] = []

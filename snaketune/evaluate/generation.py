@@ -5,7 +5,7 @@ import sys
 
 from snaketune.errors import UserError
 from snaketune.evaluate.journal import saved_replies
-from snaketune.evaluate.records import REPLIES, ProblemSet, Request, write_records
+from snaketune.evaluate.records import REPLIES, CompletionRequest, ProblemSet, write_records
 from snaketune.evaluate.stages import Generate
 from snaketune.files import hash_json
 from snaketune.job import Job
@@ -21,7 +21,7 @@ def generate(stage: Generate, job: Job) -> None:
     requests = make_requests(problem_set, stage)
     saved = saved_replies(job.state)
 
-    def is_missing(request: Request) -> bool:
+    def is_missing(request: CompletionRequest) -> bool:
         return (request.problem, request.sample) not in saved
 
     if stage.uses_server:
@@ -52,13 +52,13 @@ def gather(stage: Generate, job: Job) -> None:
     write_records(job.output / REPLIES, (saved[key] for key in keys))
 
 
-def make_requests(problem_set: ProblemSet, stage: Generate) -> list[Request]:
+def make_requests(problem_set: ProblemSet, stage: Generate) -> list[CompletionRequest]:
     """A request's seed follows from its prompt, so it does not matter which others there are."""
     settings = stage.settings
     seed = stage.seed if settings.temperature else None
     room = problem_set.context or sys.maxsize
     return [
-        Request(
+        CompletionRequest(
             index,
             sample,
             problem.prompt,
@@ -72,7 +72,9 @@ def make_requests(problem_set: ProblemSet, stage: Generate) -> list[Request]:
     ]
 
 
-def group_requests(requests: list[Request], batch_size: int) -> list[list[Request]]:
+def group_requests(
+    requests: list[CompletionRequest], batch_size: int
+) -> list[list[CompletionRequest]]:
     """Equal groups of like prompt length, the longest first so that too little memory shows early.
 
     Logits depend, in their last digits, on the rest of the batch. So a group is generated whole
@@ -80,5 +82,5 @@ def group_requests(requests: list[Request], batch_size: int) -> list[list[Reques
     """
     ordered = sorted(requests, key=lambda request: -len(request.tokens))
     count = -(-len(ordered) // (BATCHES_IN_A_GROUP * batch_size))
-    bounds = [len(ordered) * index // count for index in range(count + 1)]
-    return [ordered[bounds[index] : bounds[index + 1]] for index in range(count)]
+    edges = [len(ordered) * index // count for index in range(count + 1)]
+    return [ordered[edges[index] : edges[index + 1]] for index in range(count)]

@@ -14,7 +14,7 @@ from snaketune.devices import DTYPES, pick_device
 from snaketune.errors import UserError
 from snaketune.evaluate.decoding import Decoder
 from snaketune.evaluate.journal import Journal
-from snaketune.evaluate.records import ProblemSet, Reply, Request
+from snaketune.evaluate.records import CompletionRequest, ProblemSet, Reply
 from snaketune.evaluate.stages import Generate
 from snaketune.job import Job
 from snaketune.models.loading import load_model
@@ -26,7 +26,7 @@ _TOKENS_SEARCHED = 8
 
 
 def generate_locally(
-    stage: Generate, job: Job, problem_set: ProblemSet, groups: list[list[Request]]
+    stage: Generate, job: Job, problem_set: ProblemSet, groups: list[list[CompletionRequest]]
 ) -> None:
     count = max(1, min(stage.gpus, len(groups)))
     if count == 1:
@@ -59,7 +59,7 @@ def _generate_on_device(
     stage: Generate,
     job: Job,
     problem_set: ProblemSet,
-    groups: list[list[Request]],
+    groups: list[list[CompletionRequest]],
     index: int,
     count: int,
 ) -> None:
@@ -74,7 +74,7 @@ def _generate_on_device(
             stop_text and stop_text in tokenizer.decode(tokens[-_TOKENS_SEARCHED:])
         )
 
-    def as_reply(request: Request, tokens: list[int]) -> Reply:
+    def as_reply(request: CompletionRequest, tokens: list[int]) -> Reply:
         # Special tokens stay in the text: in some models, `</think>` is one.
         text = tokenizer.decode(tokens[:-1] if tokens[-1] in stop_tokens else tokens)
         text = text.partition(stop_text)[0] if stop_text else text
@@ -97,8 +97,8 @@ def _generate_on_device(
 
 
 def _with_progress(
-    decoder: Decoder, group: list[Request], progress: Progress
-) -> Iterator[tuple[Request, list[int]]]:
+    decoder: Decoder, group: list[CompletionRequest], progress: Progress
+) -> Iterator[tuple[CompletionRequest, list[int]]]:
     started, written, note = time.monotonic(), 0, ""
 
     def on_tokens(count: int) -> None:

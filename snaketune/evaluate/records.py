@@ -59,7 +59,7 @@ class ProblemSet:
 
 
 @dataclass(frozen=True)
-class Request:
+class CompletionRequest:
     problem: int
     sample: int
     prompt: str

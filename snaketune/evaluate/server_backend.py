@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from snaketune.errors import UserError
 from snaketune.evaluate.client import Client
 from snaketune.evaluate.journal import Journal
-from snaketune.evaluate.records import ProblemSet, Reply, Request
+from snaketune.evaluate.records import CompletionRequest, ProblemSet, Reply
 from snaketune.evaluate.server import server_command, serving
 from snaketune.evaluate.stages import Generate
 from snaketune.job import Job
@@ -18,7 +18,7 @@ from snaketune.progress import Progress
 
 
 def generate_on_server(
-    stage: Generate, job: Job, problem_set: ProblemSet, requests: list[Request]
+    stage: Generate, job: Job, problem_set: ProblemSet, requests: list[CompletionRequest]
 ) -> None:
     named, seconds = stage.endpoint, 60 * stage.settings.server.timeout_minutes
     server: AbstractContextManager[None] = nullcontext()
@@ -38,7 +38,7 @@ def generate_on_server(
         _ask_all(stage, job, client, requests)
 
 
-def _ask_all(stage: Generate, job: Job, client: Client, requests: list[Request]) -> None:
+def _ask_all(stage: Generate, job: Job, client: Client, requests: list[CompletionRequest]) -> None:
     """After a failure no new request is sent, but the replies under way are still saved."""
     waiting, has_failed = list(reversed(requests)), threading.Event()
     results: queue.Queue[Reply | Exception | None] = queue.Queue()

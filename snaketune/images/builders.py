@@ -11,10 +11,10 @@ from pathlib import Path
 from snaketune.config.registries import Reference
 from snaketune.errors import UserError
 from snaketune.images.logins import login_for
-from snaketune.images.programs import Words, ask, run, succeeds
+from snaketune.images.programs import Argv, ask, run, succeeds
 
 BUILDERS = ("docker", "podman", "buildah")
-# A pipe from the words after $1 into a folder. Only root can make device nodes, and none is needed.
+# Pipes the command after $1 into a folder. Only root can make device nodes, and none is needed.
 _UNPACK = 'set -o pipefail; "${@:2}" | tar -x -C "$1" --no-same-owner --anchored ' + (
     "--exclude='dev/*' --exclude='./dev/*' --delay-directory-restore"
 )
@@ -29,16 +29,16 @@ class Builder:
 
     def build(self, context: Path, args: Mapping[str, str], tag: str) -> None:
         if self.program == "docker":
-            words, variables = ["build", "--network=host"], {"DOCKER_BUILDKIT": "1"}
+            argv, variables = ["build", "--network=host"], {"DOCKER_BUILDKIT": "1"}
         else:
             # Their layer cache overlooks a change to a mounted file, such as our pins.
             verb = "bud" if self.program == "buildah" else "build"
-            words = [verb, "--layers=false", "--force-rm"]
+            argv = [verb, "--layers=false", "--force-rm"]
             # A compute node offers no cgroups of one's own, which the other isolations need.
             variables = {"BUILDAH_ISOLATION": os.environ.get("BUILDAH_ISOLATION", "chroot")}
-        words += [f"--build-arg={name}={value}" for name, value in args.items()]
-        words += ["--no-cache", f"--tag={tag}", f"--file={context / 'Dockerfile'}"]
-        run("build the image", [self.program, *words, context], variables)
+        argv += [f"--build-arg={name}={value}" for name, value in args.items()]
+        argv += ["--no-cache", f"--tag={tag}", f"--file={context / 'Dockerfile'}"]
+        run("build the image", [self.program, *argv, context], variables)
 
     def pull(self, reference: Reference) -> None:
         self._transfer("pull", reference)
@@ -49,7 +49,7 @@ class Builder:
 
     def unpack(self, image: str, rootfs: Path) -> dict[str, str]:
         """Write the image's files into a folder, and return its variables."""
-        export: Words
+        export: Argv
         if self.program == "buildah":
             container = ask(["buildah", "from", "--pull-never", image])
             export = ["sh", "-c", 'tar -c -C "$(buildah mount "$1")" .', "sh", container]
@@ -69,18 +69,18 @@ class Builder:
         return [self.program, "inspect", "--type=image", image]
 
     def _transfer(self, verb: str, reference: Reference) -> None:
-        words, variables = [self.program, verb], {}
+        argv, variables = [self.program, verb], {}
         if reference.is_on_loopback and self.program != "docker":
-            words.append("--tls-verify=false")
+            argv.append("--tls-verify=false")
         if verb == "push" and self.program != "docker":
             # enroot cannot log in to some registries for an image in the OCI format.
-            words.append("--format=v2s2")
+            argv.append("--format=v2s2")
         with tempfile.TemporaryDirectory() as private:
             if login := login_for(reference.registry):
                 variables["REGISTRY_AUTH_FILE"] = str(login.write_docker_config(Path(private)))
                 if self.program == "docker":
                     variables |= {"DOCKER_CONFIG": private, "DOCKER_HOST": _docker_host()}
-            run(f"{verb} {reference}", [*words, str(reference)], variables)
+            run(f"{verb} {reference}", [*argv, str(reference)], variables)
 
 
 def _docker_host() -> str:

@@ -66,7 +66,7 @@ exec "$@"
 
 
 class Command(NamedTuple):
-    words: list[str]
+    argv: list[str]
     environment: dict[str, str]
 
 
@@ -128,7 +128,13 @@ class Container:
         return self.command(program, environment, {"PYTHONPATH": path}, placement, self.submitted)
 
     def _python(self, arguments: Sequence[str]) -> list[str]:
-        check = [_PYTHON, "-m", "snaketune.images.fitness", self.image, ",".join(self.modules)]
+        check = [
+            _PYTHON,
+            "-m",
+            "snaketune.images.check_imports",
+            self.image,
+            ",".join(self.modules),
+        ]
         return [*(check if self.modules else ()), _PYTHON, *arguments]
 
     def command(
@@ -153,17 +159,17 @@ class Container:
         runtimes.refuse_unmountable(runtime, [image, *(path for m in mounts for path in m[:2])])
         with_nvidia = self.with_gpus and Path("/dev/nvidiactl").exists()
         outside = {name: value for name, value in environment.items() if name not in _HOST_ONLY}
-        words = ["srun", *placement] if placement else []
+        argv = ["srun", *placement] if placement else []
         if runtime == "apptainer":
-            words += runtimes.apptainer_words(image, mounts, with_nvidia, saves_when_warned)
+            argv += runtimes.apptainer_argv(image, mounts, with_nvidia, saves_when_warned)
         else:
             outside |= runtimes.enroot_variables(with_nvidia)
             if runtime == "enroot":
-                words += runtimes.enroot_words(image, mounts, scratch, saves_when_warned)
+                argv += runtimes.enroot_argv(image, mounts, scratch, saves_when_warned)
             else:
                 here = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={self.cpus}"]
-                words = words or ["srun", *here, "--cpu-bind=none"]
-                words += runtimes.pyxis_flags(image, mounts)
+                argv = argv or ["srun", *here, "--cpu-bind=none"]
+                argv += runtimes.pyxis_flags(image, mounts)
 
         own = {"HOME": str(scratch / "home"), "HF_HUB_CACHE": str(_hub_cache())}
         own = {name: value for name, value in own.items() if name not in self.variables}
@@ -171,8 +177,8 @@ class Container:
         outside |= {_CARRIED + name: environment[name] for name in carried}
         unset = [f"-u{name}" for name in self.variables if name not in environment]
         values = [f"{name}={value}" for name, value in {**own, **inside}.items()]
-        words += ["/bin/sh", "-c", _ENTRY, "sh", str(work), program[0], str(image)]
-        return Command([*words, " ".join(carried), *unset, *values, *program], outside)
+        argv += ["/bin/sh", "-c", _ENTRY, "sh", str(work), program[0], str(image)]
+        return Command([*argv, " ".join(carried), *unset, *values, *program], outside)
 
     def _scratch(self) -> Path:
         """A folder for each image, since compiled code belongs to the image that compiled it."""

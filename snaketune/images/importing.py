@@ -33,8 +33,8 @@ def unpack_with_apptainer(reference: Reference, rootfs: Path) -> dict[str, str]:
         variables["APPTAINER_DOCKER_PASSWORD"] = login.password
     flags = ["--force", "--sandbox", "--fix-perms", "--disable-cache"]
     flags += ["--no-https"] * reference.is_on_loopback
-    words = ["apptainer", "build", *flags, str(rootfs), f"docker://{reference}"]
-    run(f"import {reference}", words, variables)
+    argv = ["apptainer", "build", *flags, str(rootfs), f"docker://{reference}"]
+    run(f"import {reference}", argv, variables)
     exports = (rootfs / ".singularity.d/env/10-docker2singularity.sh").read_text()
     shutil.rmtree(rootfs / ".singularity.d")
     # A default is escaped once for the shell, and then once more.

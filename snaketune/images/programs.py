@@ -12,14 +12,14 @@ from snaketune.errors import UserError
 
 log = logging.getLogger(__name__)
 
-Words = Sequence[str | Path]
+Argv = Sequence[str | Path]
 
 
-def run(doing: str, words: Words, variables: Mapping[str, str] | None = None) -> None:
+def run(doing: str, argv: Argv, variables: Mapping[str, str] | None = None) -> None:
     """Run a long command, and log what it prints."""
     last_lines: deque[str] = deque(maxlen=15)
     with subprocess.Popen(
-        words,
+        argv,
         env={**os.environ, **(variables or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -31,18 +31,18 @@ def run(doing: str, words: Words, variables: Mapping[str, str] | None = None) ->
             log.info("  %s", line)
             last_lines.append(line)
     if process.returncode:
-        heading = f"{Path(words[0]).name} could not {doing}. Its last words:"
+        heading = f"{Path(argv[0]).name} could not {doing}. Its output ends:"
         raise UserError("\n".join([heading, *last_lines]))
 
 
-def ask(words: Words) -> str:
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
+def ask(argv: Argv) -> str:
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise UserError(f"`{' '.join(map(str, words[:3]))}` failed: {done.stderr.strip()}")
+        raise UserError(f"`{' '.join(map(str, argv[:3]))}` failed: {done.stderr.strip()}")
     return done.stdout.strip()
 
 
-def succeeds(words: Words) -> bool:
-    if not shutil.which(words[0]):
+def succeeds(argv: Argv) -> bool:
+    if not shutil.which(argv[0]):
         return False
-    return subprocess.run(words, capture_output=True, check=False).returncode == 0
+    return subprocess.run(argv, capture_output=True, check=False).returncode == 0

@@ -1,4 +1,4 @@
-"""The words that start a command in a .sqsh under pyxis, enroot or Apptainer.
+"""The command lines that start a program in a .sqsh under pyxis, enroot or Apptainer.
 
 Under each, the job's variables pass into the image, and the image's own override them.
 
@@ -81,7 +81,7 @@ def pyxis_flags(image: Path, mounts: list[Mount]) -> list[str]:
     ]
 
 
-def enroot_words(image: Path, mounts: list[Mount], scratch: Path, unpacked: bool) -> list[str]:
+def enroot_argv(image: Path, mounts: list[Mount], scratch: Path, unpacked: bool) -> list[str]:
     enroot, conf = _find_program("enroot"), scratch / "enroot.conf"
     write_text(conf, _ENROOT_CONF)
     flags = ["--conf", str(conf)]
@@ -93,20 +93,20 @@ def enroot_words(image: Path, mounts: list[Mount], scratch: Path, unpacked: bool
     return [enroot, "start", *flags, str(image)]
 
 
-def apptainer_words(
+def apptainer_argv(
     image: Path, mounts: list[Mount], with_nvidia: bool, unpacked: bool
 ) -> list[str]:
-    words = [_find_program("apptainer"), "--silent", "exec", "--no-eval"]
-    words += ["--no-mount", "home,cwd", "--pwd", "/", *["--nv"] * with_nvidia]
+    argv = [_find_program("apptainer"), "--silent", "exec", "--no-eval"]
+    argv += ["--no-mount", "home,cwd", "--pwd", "/", *["--nv"] * with_nvidia]
     if os.geteuid() == 0:
         # Root needs no FUSE. It would ask for every capability, and a confined machine lacks some.
-        words.append("--no-privs")
+        argv.append("--no-privs")
     elif unpacked or not _has_fuse():
-        words.append("--unsquash")
+        argv.append("--unsquash")
     for mount in mounts:
         entry = f'type=bind,"source={mount.source}","destination={mount.target}"'
-        words += ["--mount", entry + ",ro" * mount.read_only]
-    return [*words, str(image), "/bin/sh", "-c", _APPTAINER_ENVIRONMENT, "sh"]
+        argv += ["--mount", entry + ",ro" * mount.read_only]
+    return [*argv, str(image), "/bin/sh", "-c", _APPTAINER_ENVIRONMENT, "sh"]
 
 
 def enroot_variables(with_nvidia: bool) -> dict[str, str]:

@@ -28,7 +28,7 @@ class Status:
     will_run: bool
 
 
-def statuses(pipeline: Pipeline, jobs: dict[str, list[slurm.Status]]) -> Iterator[Status]:
+def statuses(pipeline: Pipeline, jobs: dict[str, list[slurm.JobStatus]]) -> Iterator[Status]:
     """Of the steps that `all` is made from. `jobs` holds the living Slurm jobs, by product."""
     graph, plan = pipeline.graph, pipeline.plan
     survey, changes = Survey(plan), Changes(plan)
@@ -51,7 +51,7 @@ def statuses(pipeline: Pipeline, jobs: dict[str, list[slurm.Status]]) -> Iterato
 
 
 def _state(
-    step: Step, product: Product, survey: Survey, jobs: list[slurm.Status]
+    step: Step, product: Product, survey: Survey, jobs: list[slurm.JobStatus]
 ) -> tuple[str, list[str]]:
     latest = list({attempt["part"]: attempt for attempt in product.attempts()}.values())
     begun = {attempt["slurm_job"] for attempt in latest}
@@ -87,7 +87,7 @@ def _describe_running(step: Step, product: Product, attempt: dict[str, Any]) -> 
     return ", ".join([f"{_part(step, attempt)}{job} on {attempt['host']} for {elapsed}", *progress])
 
 
-def _describe_queued(job: slurm.Status) -> str:
+def _describe_queued(job: slurm.JobStatus) -> str:
     return f"job {job.job}, {f'pending: {job.reason}' if job.state == 'PENDING' else 'starting'}"
 
 

@@ -16,6 +16,7 @@ from snaketune.cluster.failures import SharedError
 from snaketune.config.supervision import Supervision
 from snaketune.files import write_json
 from snaketune.preflight import figures, nccl_log
+from snaketune.preflight.exchange import exchange
 from snaketune.preflight.facts import describe_rank
 from snaketune.preflight.findings import (
     Finding,
@@ -25,7 +26,6 @@ from snaketune.preflight.findings import (
     judge_transport,
 )
 from snaketune.preflight.measure import Network, matmul, partners
-from snaketune.preflight.meeting import meet
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Preflight:
         self._check(judge_nodes, multiply_again)
         if not is_alone:
             self._check_network()
-        meet(me, self._write, ARRIVAL_SECONDS)
+        exchange(me, self._write, ARRIVAL_SECONDS)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -102,7 +102,7 @@ class Preflight:
         me = self._me
         token = self.logs / f"seen-{os.urandom(8).hex()}"
         token.touch()
-        waiting = meet((token.name, me.host), dict, ARRIVAL_SECONDS)
+        waiting = exchange((token.name, me.host), dict, ARRIVAL_SECONDS)
         deadline = time.monotonic() + FILE_SECONDS
         while me.rank == 0 and time.monotonic() < deadline:
             # A listing, because NFS remembers that a name was missing.
@@ -112,17 +112,17 @@ class Preflight:
             if not waiting:
                 break
             time.sleep(0.2)
-        meet(None, len, ARRIVAL_SECONDS)
+        exchange(None, len, ARRIVAL_SECONDS)
         token.unlink()
 
     def _check(
         self, judge: Callable[[list[Rank]], list[Finding]], again: Callable[[], None] | None = None
     ) -> None:
         """A timing is taken `again` before it can stop a job."""
-        findings = meet(self._me, judge, ARRIVAL_SECONDS)
+        findings = exchange(self._me, judge, ARRIVAL_SECONDS)
         if again and any(finding.is_fault for finding in findings):
             again()
-            findings = meet(self._me, judge, ARRIVAL_SECONDS)
+            findings = exchange(self._me, judge, ARRIVAL_SECONDS)
         faults = list(dict.fromkeys(finding.text for finding in findings if finding.is_fault))
         if faults and self.supervision.preflight == "enforce":
             advice = "To train all the same, set cluster.preflight: warn."
@@ -152,7 +152,7 @@ class Preflight:
         def by_host(reports: list[tuple[str, str | None]]) -> list[str]:
             return list({host: f"On {host}: {text}" for host, text in reports if text}.values())
 
-        if lines := meet((self._me.host, trouble), by_host, ARRIVAL_SECONDS):
+        if lines := exchange((self._me.host, trouble), by_host, ARRIVAL_SECONDS):
             advice = (
                 "Check that the nodes reach each other on every port, and that NCCL_SOCKET_IFNAME "
                 "names an interface that they share."

@@ -62,7 +62,7 @@ def judge_nodes(ranks: list[Rank]) -> list[Finding]:
         found += _unhealthy(rank, is_on_cluster=ranks[-1].node > 0)
     for alike in _by(ranks, lambda rank: rank.device).values():
         share = SLOW_GPU if alike[0].gpu else SLOW_CPU
-        for rank, rate, usual in _laggards(alike, lambda rank: rank.matmul_tflops, share):
+        for rank, rate, usual in _stragglers(alike, lambda rank: rank.matmul_tflops, share):
             text = f"{rank.name} multiplies at {rate:.3g} TFLOP/s, and its peers at {usual:.3g}"
             causes = "cooling, its power cap and " * bool(rank.gpu)
             found.append(Finding(f"{text}. Check {causes}what else runs there. {_avoid(rank)}"))
@@ -102,12 +102,12 @@ def judge_bandwidth(ranks: list[Rank], supervision: Supervision) -> list[Finding
     found = []
     per_node = len(ranks) // (ranks[-1].node + 1)
     for alike in _by(ranks, lambda rank: rank.rank % per_node).values():
-        for rank, rate, usual in _laggards(alike, lambda rank: rank.across_nodes, SLOW_LINK):
+        for rank, rate, usual in _stragglers(alike, lambda rank: rank.across_nodes, SLOW_LINK):
             text = f"{rank.name} reaches other nodes at {rate:.3g} GB/s, and its peers at"
             text += f" {usual:.3g}. Check its network cards and cables. {_avoid(rank)}"
             # gloo's rate depends on the CPUs' other work.
             found.append(Finding(text, is_fault=bool(rank.gpu)))
-        for rank, rate, usual in _laggards(alike, lambda rank: rank.inside_node, SLOW_LINK):
+        for rank, rate, usual in _stragglers(alike, lambda rank: rank.inside_node, SLOW_LINK):
             text = f"{rank.name} reaches its neighbour at {rate:.3g} GB/s, and its peers at"
             text += f" {usual:.3g}. Check `nvidia-smi topo -m` there. {_avoid(rank)}"
             # While it outruns the network, it holds little up.
@@ -182,7 +182,7 @@ def _shared_memory(ranks: list[Rank]) -> list[Finding]:
     return [Finding(text, is_fault=False)] if staged else []
 
 
-def _laggards(
+def _stragglers(
     ranks: list[Rank], rate_of: Callable[[Rank], float | None], share: float
 ) -> list[tuple[Rank, float, float]]:
     """Each slow rank with its rate and the usual one. Of two, the faster is the usual."""

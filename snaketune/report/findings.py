@@ -132,12 +132,12 @@ def _lost_fine_tune(merge: dict[str, Any] | None) -> str | None:
             f", and its held-out loss is {merge['written_loss']:.3f} against the adapter's "
             f"{merge['adapter_loss']:.3f}"
         )
-    mend = "Serve the adapter unmerged."
+    fix = "Serve the adapter unmerged."
     if merge["rounding"] == "nearest":
-        mend = "Set merge.rounding: stochastic."
+        fix = "Set merge.rounding: stochastic."
     elif merge["dtype"] == "fp8":
-        mend = "Set merge.dtype: bf16."
-    return f"The fine-tune did not survive in the written model: {facts}. {mend}"
+        fix = "Set merge.dtype: bf16."
+    return f"The fine-tune did not survive in the written model: {facts}. {fix}"
 
 
 def _set_warnings(scores: dict[str, Any]) -> list[str]:

@@ -27,7 +27,7 @@ _SMALL_PLOTS = {
 
 @dataclass(frozen=True)
 class Run:
-    """All that a page shows. A metrics.json alone fills the first two."""
+    """All that a page shows. A section whose data is missing is left out."""
 
     name: str
     metrics: dict[str, Any]

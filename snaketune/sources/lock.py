@@ -95,7 +95,7 @@ def _check_series(names: list[str], where: str) -> None:
 def _read() -> list[Entry]:
     if not LOCK_FILE.exists():
         return []
-    mend = "Restore it, or delete it to resolve each revision again."
+    fix = "Restore it, or delete it to resolve each revision again."
     try:
         lock = read_json(LOCK_FILE)
         if lock["format"] > FORMAT:
@@ -104,7 +104,7 @@ def _read() -> list[Entry]:
         if all({"type", "id", "revision", "commit", "files"} <= set(entry) for entry in entries):
             return list(entries)
     except UserError as error:
-        raise UserError(f"{error} {mend}") from None
+        raise UserError(f"{error} {fix}") from None
     except (KeyError, TypeError):
         pass
-    raise UserError(f"{LOCK_FILE} is not a lock file of snaketune's. {mend}")
+    raise UserError(f"{LOCK_FILE} is not a lock file of snaketune's. {fix}")

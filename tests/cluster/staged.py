@@ -18,7 +18,7 @@ from snaketune.config.supervision import Supervision
 from snaketune.devices import pick_device
 from snaketune.errors import UserError
 from snaketune.preflight import checks, facts, findings, measure, nccl_log
-from snaketune.preflight.meeting import meet
+from snaketune.preflight.exchange import exchange
 from snaketune.train.rank import join_ranks
 
 DELAY_SECONDS = 0.25
@@ -82,5 +82,5 @@ if __name__ == "__main__":
     for scene in scenes:
         play(scene, folder, device)
     # The scenes that failed have left collectives unfinished.
-    meet(None, len, 120)
+    exchange(None, len, 120)
     os._exit(0)

@@ -291,7 +291,7 @@ def test_a_job_that_can_never_start_or_fails_is_not_tried_again(site, unbroken):
 
 
 @story
-def test_a_restart_of_the_controller_is_borne_and_ctrl_c_cancels(site, unbroken):
+def test_a_restart_of_the_controller_is_waited_out_and_ctrl_c_cancels(site, unbroken):
     site.use_slurm("MessageTimeout=2")
     site.configure(sbatch_flags=["--begin=now+1hour"])
     site.start()

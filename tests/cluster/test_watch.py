@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from snaketune.cluster import silence, slurm, watch
-from snaketune.cluster.slurm import Status
+from snaketune.cluster import slurm, watch
+from snaketune.cluster.slurm import JobStatus
 from snaketune.errors import UserError
 from snaketune.job import Job
 from snaketune.pipeline.status import _state
@@ -39,7 +39,7 @@ def follow(tmp_path, monkeypatch):
                 raise SystemExit
         if saves:
             (watched.product.state / f"checkpoints/step-{saves}").mkdir(parents=True)
-        return watched.decide({"7": Status("7", state, **fields)} if state else {})
+        return watched.decide({"7": JobStatus("7", state, **fields)} if state else {})
 
     follow.plan, follow.watch = plan, watched
     follow.was_cancelled = lambda: ("scancel", "7") in orders
@@ -126,19 +126,19 @@ def test_without_accounting_no_account_is_invalid(follow, monkeypatch):
     assert follow("PENDING", reason="InvalidAccount").action == "wait"
 
 
-def test_the_controllers_silence_is_timed_from_the_first_failure(monkeypatch):
+def test_an_outage_of_the_controller_is_timed_from_the_first_failure(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(silence, "time", clock)
-    quiet, error = silence.Silence(), slurm.NoAnswer("down")
+    monkeypatch.setattr(slurm, "time", clock)
+    outage, error = slurm.Outage(), slurm.NoAnswer("down")
     with pytest.raises(slurm.NoAnswer):
-        quiet.bear(error)
+        outage.tolerate(error)
     for hours in (2, 4):
-        quiet.end()
+        outage.end()
         clock.monotonic = lambda hours=hours: hours * 3600
-        quiet.bear(error)
+        outage.tolerate(error)
     clock.monotonic = lambda: 5 * 3600 + 1
     with pytest.raises(UserError, match="not answered for 60 minutes"):
-        quiet.bear(error)
+        outage.tolerate(error)
 
 
 def test_once_a_redo_has_begun_a_stop_says_to_leave_the_flag_out(follow):

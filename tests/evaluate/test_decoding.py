@@ -8,7 +8,7 @@ import transformers
 from snaketune.errors import UserError
 from snaketune.evaluate.batches import SlotBatch, open_batch
 from snaketune.evaluate.decoding import Decoder, sample
-from snaketune.evaluate.records import Request
+from snaketune.evaluate.records import CompletionRequest
 from snaketune.models.loading import load_model
 
 DEVICES = [
@@ -46,7 +46,7 @@ def some_requests(count, longest_reply=14):
     rng = random.Random(0)
     prompts = [rng.choices(range(96), k=rng.randint(1, 20)) for _ in range(count)]
     return [
-        Request(index, 0, "", prompt, index, rng.randint(1, longest_reply))
+        CompletionRequest(index, 0, "", prompt, index, rng.randint(1, longest_reply))
         for index, prompt in enumerate(prompts)
     ]
 
@@ -113,7 +113,7 @@ def test_a_group_gives_the_same_replies_whatever_ran_before_it(device, temperatu
     model = build("llama", device).to(torch.bfloat16 if device == "cuda" else torch.float32)
     group = some_requests(12, longest_reply=40)
     used = Decoder(model, 5, never, temperature, 0.9)
-    replies(used, [Request(0, 0, "", [7] * 300, 0, 5)] * 5)
+    replies(used, [CompletionRequest(0, 0, "", [7] * 300, 0, 5)] * 5)
     assert replies(used, group) == replies(Decoder(model, 5, never, temperature, 0.9), group)
 
 

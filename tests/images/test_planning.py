@@ -193,7 +193,7 @@ def test_an_image_that_lacks_a_package_is_named_with_it():
         words = [
             sys.executable,
             "-m",
-            "snaketune.images.fitness",
+            "snaketune.images.check_imports",
             "my.sqsh",
             modules,
             "echo",

@@ -93,7 +93,9 @@ def test_a_slurm_job_that_outlived_its_run_keeps_its_state_and_its_inputs(built,
     built.invoke(lr=3)
     train = Product(built.store, plan.step("train").product)
     elsewhere = Product(built.folder / "other-store", plan.step("merge").product)
-    queue = [slurm.Status("7", "PENDING", name=job_name(each, "me")) for each in (train, elsewhere)]
+    queue = [
+        slurm.JobStatus("7", "PENDING", name=job_name(each, "me")) for each in (train, elsewhere)
+    ]
     monkeypatch.setattr(slurm, "living", lambda *filters: queue)
     assert list(jobs_of(built.store)) == [train.name]
     built.command("gc", *EVERYTHING)

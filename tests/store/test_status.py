@@ -70,7 +70,7 @@ def test_failed_stopped_queued_and_damaged_steps(built):
     with pytest.raises(KeyboardInterrupt):
         built.step(built.plan(lr=2), "train", work=interrupt)
     assert status(built, lr=2)["train"] == "partial | stopped, resumes after step 12"
-    waiting = {train: [slurm.Status("9", "PENDING", reason="Resources")]}
+    waiting = {train: [slurm.JobStatus("9", "PENDING", reason="Resources")]}
     assert status(built, waiting, lr=2)["train"] == "queued | job 9, pending: Resources"
     (built.product("merge").output / "0.txt").unlink()
     assert status(built)["merge"].endswith("output/0.txt was changed or lost")

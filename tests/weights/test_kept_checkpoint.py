@@ -38,9 +38,9 @@ def test_a_damaged_checkpoint_is_never_scored(tmp_path):
         write_adapter(file.parent, tmp_path, tmp_path / "out")
 
 
-@pytest.mark.parametrize(("step", "mend"), [(5, "-R train"), (11, "It ended at step 10")])
-def test_a_missing_step_is_named_with_the_kept_ones(tmp_path, step, mend):
+@pytest.mark.parametrize(("step", "fix"), [(5, "-R train"), (11, "It ended at step 10")])
+def test_a_missing_step_is_named_with_the_kept_ones(tmp_path, step, fix):
     for kept in (9, 10):
         keep(tmp_path, kept, [TENSORS])
-    with pytest.raises(UserError, match=f"kept: 9, 10. .*{mend}"):
+    with pytest.raises(UserError, match=f"kept: 9, 10. .*{fix}"):
         find_checkpoint(tmp_path, step)

@@ -50,7 +50,7 @@ class AlreadyDivided(Policy):
 
 
 class BoostedStage(HybridParallelModule):
-    """Made here, and not by the plugin, to mend two faults of its wrapping.
+    """Made here, and not by the plugin, to fix two faults of its wrapping.
 
     It casts every tensor to bf16, the routers' biases and the rotary frequencies included; and it
     averages each gradient over all data ranks, which mixes different experts.

@@ -17,7 +17,7 @@ LORA_KEY = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB
 
 
 @dataclass
-class Module:
+class LoraModule:
     key: str
     """As in the adapter's keys. PEFT nests `.base_layer` to adapt several parameters of one."""
     tensors: dict[str, Stored] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Adapter:
                 "Save the adapter with safe_serialization=True."
             )
 
-        self.modules: dict[str, Module] = {}
+        self.modules: dict[str, LoraModule] = {}
         self.saved: list[tuple[str, Stored]] = []
         """Whole tensors that replace the model's, each with the parameter's name."""
         for key, tensor in read_header(folder / ADAPTER_WEIGHTS).items():
@@ -74,13 +74,13 @@ class Adapter:
                 raise UserError(f"{tensor} is {tensor.dtype}. Save the adapter in fp32 or bf16.")
             key = key.removeprefix("base_model.model.")
             if match := LORA_KEY.fullmatch(key):
-                self.modules.setdefault(match[1], Module(match[1])).tensors[match[2]] = tensor
+                self.modules.setdefault(match[1], LoraModule(match[1])).tensors[match[2]] = tensor
             else:
                 self.saved.append((key.replace(".base_layer", ""), tensor))
         if not self.modules and not self.saved:
             raise UserError(f"{folder / ADAPTER_WEIGHTS} holds no tensors. Save the adapter again.")
 
-    def scaling(self, module: Module, parameter: str = "weight", experts: int = 1) -> float:
+    def scaling(self, module: LoraModule, parameter: str = "weight", experts: int = 1) -> float:
         """alpha / r, or alpha / √r, once the tensors' rank is seen to be the config's."""
         # Patterns name a module, or a parameter if `target_parameters` chose it.
         key = f"{module.name}.{parameter}"

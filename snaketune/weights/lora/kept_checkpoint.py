@@ -15,14 +15,14 @@ def find_checkpoint(training_state: Path, step: int) -> Path:
     kept = [each for each in saved.steps() if (saved.path(each) / RECORD).is_file()]
     if step in kept:
         return saved.path(step)
-    mend = "List those, or train again with `-R train`, which then keeps the listed steps."
+    fix = "List those, or train again with `-R train`, which then keeps the listed steps."
     if not kept:
-        mend = "Train again with `-R train`, which then keeps the listed steps."
+        fix = "Train again with `-R train`, which then keeps the listed steps."
     elif step > kept[-1]:
-        mend = f"It ended at step {kept[-1]}."
+        fix = f"It ended at step {kept[-1]}."
     raise UserError(
         f"eval.checkpoints: training has no checkpoint of step {step}. "
-        f"The steps that it kept: {', '.join(map(str, kept)) or 'none'}. {mend}"
+        f"The steps that it kept: {', '.join(map(str, kept)) or 'none'}. {fix}"
     )
 
 

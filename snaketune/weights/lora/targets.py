@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from snaketune.errors import UserError
-from snaketune.weights.lora.adapter import FLOATS, Adapter, Module
+from snaketune.weights.lora.adapter import FLOATS, Adapter, LoraModule
 from snaketune.weights.lora.update import Factor, Patch, Update
 from snaketune.weights.tensors.tensor_file import Stored
 from snaketune.weights.tensors.weight import Weight
@@ -87,7 +87,9 @@ class _Matcher:
                 raise UserError(f"{self.weights[name].stored} is not fp8, bf16, fp16 or fp32.")
         return dict(updates)
 
-    def _patches(self, module: Module, target: Target, transposed: bool) -> list[tuple[str, Patch]]:
+    def _patches(
+        self, module: LoraModule, target: Target, transposed: bool
+    ) -> list[tuple[str, Patch]]:
         count = len(target.experts)
         scaling = self.adapter.scaling(module, target.parameter, count)
         a, b = Factor.whole(module.a), Factor.whole(module.b)
@@ -109,7 +111,7 @@ class _Matcher:
             patches.append((name, Patch(None, Factor.whole(bias), scaling)))
         return patches
 
-    def _is_transposed(self, module: Module, target: Target) -> bool | None:
+    def _is_transposed(self, module: LoraModule, target: Target) -> bool | None:
         """Whether the weight takes (B @ A) transposed. None if it is square."""
         product = (module.b.shape[0], module.a.shape[1])
         fits = set()
@@ -126,7 +128,9 @@ class _Matcher:
             )
         return fits.pop() if len(fits) == 1 else None
 
-    def _square_is_transposed(self, pairs: list[tuple[Module, Target]], fused: bool) -> bool | None:
+    def _square_is_transposed(
+        self, pairs: list[tuple[LoraModule, Target]], fused: bool
+    ) -> bool | None:
         """Square matrices lie like their oblong peers: PEFT overrides a wrong fan_in_fan_out."""
         seen = {
             self._is_transposed(module, target)
@@ -137,7 +141,7 @@ class _Matcher:
             return seen.pop()
         return None if fused or seen else self.may_be_transposed
 
-    def _target(self, module: Module) -> Target:
+    def _target(self, module: LoraModule) -> Target:
         name = self._on_disk(f"{module.name}.weight")
         if name and len(shape := self.weights[name].stored.shape) == 2:
             return Target([[Rows(name, 0, shape[0])]], (shape[0], shape[1]))
@@ -172,7 +176,7 @@ class _Matcher:
         count, hidden, width = shapes[1]
         return shapes[0] == (count, 2 * width, hidden)
 
-    def _fused(self, module: Module) -> Target | None:
+    def _fused(self, module: LoraModule) -> Target | None:
         """The keys do not say which of a module's parameters is meant, but the shapes do."""
         sides = sorted([module.b.shape[0], module.a.shape[1]])
         found = filter(None, (self._all_experts(module.name, parameter) for parameter in FUSED))

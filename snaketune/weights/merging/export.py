@@ -15,7 +15,7 @@ from snaketune.weights.side_files import without_quantization
 from snaketune.weights.tensors.tensor_file import FP8, Spec, Stored
 from snaketune.weights.tensors.weight import Blocks, Weight
 from snaketune.weights.writing.conversion import Conversion
-from snaketune.weights.writing.shards import CastWeight, Source
+from snaketune.weights.writing.shards import CastWeight, OutputTensor
 
 # What DeepSeek and Qwen quantise: the projections of attention and of the MLPs.
 PROJECTION = re.compile(
@@ -44,8 +44,8 @@ def plan(
 
 def _in_own_layout(
     base: Checkpoint, weights: dict[str, Weight], updates: dict[str, Update], rounding: Rounding
-) -> list[Source]:
-    sources: list[Source] = []
+) -> list[OutputTensor]:
+    sources: list[OutputTensor] = []
     for name, weight in weights.items():
         if weight.scale is None:
             sources.append(merged(name, weight, updates.get(name), rounding))
@@ -66,15 +66,15 @@ def _in_own_layout(
     return [*sources, *map(_copied, activation_scales)]
 
 
-def _copied(tensor: Stored) -> Source:
+def _copied(tensor: Stored) -> OutputTensor:
     """Without its scale, even an fp8 tensor passes through as it is."""
     return CastWeight(tensor.spec, Weight(tensor))
 
 
 def _in_new_blocks(
     block: int, weights: dict[str, Weight], updates: dict[str, Update], rounding: Rounding
-) -> list[Source]:
-    sources: list[Source] = []
+) -> list[OutputTensor]:
+    sources: list[OutputTensor] = []
     for name, weight in weights.items():
         if not _is_projection(name, weight):
             sources.append(merged(name, weight, updates.get(name), rounding))

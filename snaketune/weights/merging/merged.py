@@ -13,7 +13,7 @@ from snaketune.weights.merging.survival import Tally
 from snaketune.weights.tensors import floats, kernels
 from snaketune.weights.tensors.tensor_file import Spec
 from snaketune.weights.tensors.weight import Weight
-from snaketune.weights.writing.shards import CastWeight, Source
+from snaketune.weights.writing.shards import CastWeight, OutputTensor
 
 FP16_MAX = 65504
 
@@ -50,6 +50,6 @@ class Merged(NamedTuple):
         return bits, survival.terms(tile.update(base), change)
 
 
-def merged(name: str, weight: Weight, update: Update | None, rounding: Rounding) -> Source:
+def merged(name: str, weight: Weight, update: Update | None, rounding: Rounding) -> OutputTensor:
     cast = CastWeight.of(name, weight)
     return Merged(cast.spec, weight, update, rounding) if update else cast

@@ -16,7 +16,7 @@ from snaketune.weights.checkpoint import Checkpoint, write_index
 from snaketune.weights.formats import INDEX
 from snaketune.weights.merging import survival
 from snaketune.weights.side_files import STATS, copy_side_file, side_files, without_missing_code
-from snaketune.weights.writing.shards import Shard, Source, plan_shards
+from snaketune.weights.writing.shards import OutputTensor, Shard, plan_shards
 from snaketune.weights.writing.workers import write_shards
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Conversion:
         self,
         label: str,
         base: Checkpoint,
-        sources: Sequence[Source],
+        sources: Sequence[OutputTensor],
         config: dict[str, Any],
         keeps_fp8: bool = False,
         stats: dict[str, str] | None = None,

@@ -23,7 +23,7 @@ SHARDS_WANTED = 256
 SMALLEST_SPLIT_BYTES = 1 << 28
 
 
-class Source(Protocol):
+class OutputTensor(Protocol):
     """One tensor of the output, and how to make it."""
 
     @property
@@ -52,7 +52,7 @@ class CastWeight(NamedTuple):
 @dataclass
 class Shard:
     name: str
-    sources: list[Source]
+    sources: list[OutputTensor]
 
     @cached_property
     def header(self) -> bytes:
@@ -85,7 +85,7 @@ class Shard:
             yield from (chunk.data for chunk in source.chunks(tally) if chunk.size)
 
 
-def plan_shards(sources: Sequence[Source]) -> list[Shard]:
+def plan_shards(sources: Sequence[OutputTensor]) -> list[Shard]:
     """Follow the input's files. The layout depends on the model alone, never on the cores."""
     target = max(SMALLEST_SPLIT_BYTES, sum(s.spec.size for s in sources) // SHARDS_WANTED)
     ordered = sorted(sources, key=lambda s: (str(s.base.stored.path), s.base.stored.offset))
@@ -102,13 +102,13 @@ def plan_shards(sources: Sequence[Source]) -> list[Shard]:
     return [Shard(name, _aligned(piece)) for name, (_, piece) in zip(names, groups, strict=True)]
 
 
-def _split(sources: list[Source], target_bytes: int) -> list[list[Source]]:
+def _split(sources: list[OutputTensor], target_bytes: int) -> list[list[OutputTensor]]:
     """Pieces of near equal size. A weight and its scale stay together."""
     total = sum(source.spec.size for source in sources)
     count = total // target_bytes
     if count < 2:
         return [sources]
-    pieces: dict[int, list[Source]] = {}
+    pieces: dict[int, list[OutputTensor]] = {}
     before = 0
     for _, together in groupby(sources, key=lambda source: source.base.stored.offset):
         piece = pieces.setdefault(before * count // total, [])
@@ -118,7 +118,7 @@ def _split(sources: list[Source], target_bytes: int) -> list[list[Source]]:
     return list(pieces.values())
 
 
-def _aligned(sources: list[Source]) -> list[Source]:
+def _aligned(sources: list[OutputTensor]) -> list[OutputTensor]:
     """The format has no padding, and readers map tensors in place, so odd sizes go last."""
     widest = max(DTYPES[source.spec.dtype][0] for source in sources)
     return sorted(sources, key=lambda source: -math.gcd(source.spec.size, widest))

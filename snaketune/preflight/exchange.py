@@ -1,4 +1,4 @@
-"""How ranks compare notes: through torchrun's key-value store, which works when NCCL does not."""
+"""How ranks share findings: through torchrun's key-value store, which works when NCCL does not."""
 
 import io
 import itertools
@@ -18,14 +18,14 @@ Answer = TypeVar("Answer")
 _numbers = itertools.count()
 
 
-class _Notes(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     """Anyone on the cluster's network can write to the store, so only our records are read."""
 
     def find_class(self, module: str, name: str) -> type:
         return {kind.__name__: kind for kind in (Finding, Gpu, Rank, Transport)}[name]
 
 
-def meet(mine: Any, decide: Callable[[list[Any]], Answer], seconds: float) -> Answer:
+def exchange(mine: Any, decide: Callable[[list[Any]], Answer], seconds: float) -> Answer:
     """Every rank brings a value. Rank 0 decides from them, and every rank gets its answer."""
     if not dist.is_initialized():
         return decide([mine])
@@ -43,7 +43,9 @@ def meet(mine: Any, decide: Callable[[list[Any]], Answer], seconds: float) -> An
                 "Its log begins with its node and ends with where it stood. A GPU or a mount may "
                 "hang there."
             ) from None
-        answer = decide([_Notes(io.BytesIO(value)).load() for value in store.multi_get(keys)])
+        answer = decide(
+            [_RecordUnpickler(io.BytesIO(value)).load() for value in store.multi_get(keys)]
+        )
         store.set(f"{prefix}answer", pickle.dumps(answer))
     store.wait([f"{prefix}answer"], timedelta(seconds=2 * seconds))
-    return _Notes(io.BytesIO(store.get(f"{prefix}answer"))).load()
+    return _RecordUnpickler(io.BytesIO(store.get(f"{prefix}answer"))).load()

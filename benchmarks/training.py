@@ -21,9 +21,12 @@ from typing import Any
 
 from judging import finish, judge
 
+PEERS = ["eager", "liger", "compiled"]
+# Our bf16 step, with one of our kernels replaced by what PyTorch has.
+ABLATIONS = ["no-attention", "no-swiglu"]
 SETUPS = {
-    "dense": ["eager", "liger", "compiled", "bf16", "fp8"],
-    "layers": ["eager", "compiled", "bf16", "fp8"],
+    "dense": [*PEERS, "bf16", *ABLATIONS, "fp8"],
+    "layers": ["eager", "compiled", "bf16", *ABLATIONS, "fp8"],
     "rank": ["bf16"],
 }
 Results = dict[str, dict[str, Any]]
@@ -78,10 +81,11 @@ def contend(case: str, setup: str, args: argparse.Namespace, line: Connection) -
     from training_models import CASES
     from training_runs import Contender
 
+    checks = case != "rank" and setup not in ABLATIONS and not args.no_checks
     try:
         with tempfile.TemporaryDirectory() as folder:
             contender = Contender(CASES[case], setup, Path(folder), torch.device("cuda", 0))
-            figures = contender.warm_up(checks=case != "rank" and not args.no_checks)
+            figures = contender.warm_up(checks=checks)
             line.send(figures | {"card": torch.cuda.get_device_name()})
             line.recv()
             # A step of the whole rank takes as long as fifteen of the others.
@@ -102,9 +106,11 @@ def judge_case(case: str, results: Results) -> None:
     own = {setup: found for setup, found in own.items() if "error" not in found}
     if not (ours := own.get("bf16")):
         return
-    if peers := [found["rate"] for setup, found in own.items() if setup not in ("bf16", "fp8")]:
+    if peers := [found["rate"] for setup, found in own.items() if setup in PEERS]:
         least = 1 if case == "dense" else 1.8
         judge(f"{case}: against the best peer", ours["rate"] / max(peers), least=least)
+    for setup in sorted(own.keys() & ABLATIONS):
+        judge(f"{case}: against {setup}", ours["rate"] / own[setup]["rate"])
     if fp8 := own.get("fp8"):
         wanted = 1.2 if case == "dense" else None
         judge(f"{case}: fp8 compute against our bf16", fp8["rate"] / ours["rate"], least=wanted)

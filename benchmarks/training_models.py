@@ -11,8 +11,8 @@ from model_sizes import LLAMA_8B, R1
 
 from snaketune.data.samples import SampleWriter
 from snaketune.files import write_json
-from snaketune.models.anatomy import Anatomy
-from snaketune.train.fp8 import FP8
+from snaketune.models.structure import ModelStructure
+from snaketune.train.formats.fp8 import FP8
 from snaketune.train.schedule import seed_for
 from snaketune.weights.checkpoint import Checkpoint
 
@@ -87,7 +87,7 @@ class RandomCheckpoint(Checkpoint):
 
 
 def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    model = Anatomy(config)
+    model = ModelStructure(config)
     table, norm = (model.vocabulary, model.hidden), (model.hidden,)
     shapes = {
         "model.embed_tokens.weight": table,

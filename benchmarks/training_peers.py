@@ -34,16 +34,16 @@ def peer_step(case: Case, setup: str, device: torch.device) -> Callable[[], int]
         base.loss_function = _compiled_loss
     adapter = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(adapter, lr=1e-4, fused=device.type == "cuda")
-    passes = max(1, case.samples_per_step // ROWS)
+    micro_batches = max(1, case.samples_per_step // ROWS)
 
     def step() -> int:
-        for _ in range(passes):
+        for _ in range(micro_batches):
             tokens = torch.randint(config.vocab_size, (ROWS, MEAN_LENGTH), device=device)
-            (model(input_ids=tokens, labels=tokens).loss / passes).backward()
+            (model(input_ids=tokens, labels=tokens).loss / micro_batches).backward()
         torch.nn.utils.clip_grad_norm_(adapter, 1.0)
         optimiser.step()
         optimiser.zero_grad()
-        return passes * ROWS * MEAN_LENGTH
+        return micro_batches * ROWS * MEAN_LENGTH
 
     return step
 

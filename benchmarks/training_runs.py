@@ -17,22 +17,26 @@ from training_models import Case, RandomCheckpoint, write_samples
 from snaketune.config.loading import load_config
 from snaketune.job import Job
 from snaketune.store.step import Local
+from snaketune.train.compiling import is_hopper
+from snaketune.train.engines.pytorch import TorchEngine
 from snaketune.train.loop import Loop
-from snaketune.train.memory import GIB
-from snaketune.train.spec import Spec
+from snaketune.train.memory.estimate import GIB, MemoryEstimate
+from snaketune.train.model import attention, swiglu
 from snaketune.train.stages import Train
-from snaketune.train.torch_engine import TorchEngine
 
 Figures = dict[str, Any]
 CURVE_STEPS = 100
 _SAMPLES = 480
+_KERNEL_USERS: dict[str, Any] = {"no-attention": attention, "no-swiglu": swiglu}
 
 
 class Contender:
     def __init__(self, case: Case, setup: str, folder: Path, device: torch.device) -> None:
         self.case, self.setup, self.folder, self.device = case, setup, folder, device
         torch._inductor.config.autotune_local_cache = False
-        self.is_ours = setup in ("bf16", "fp8")
+        self.is_ours = setup in ("bf16", "fp8", *_KERNEL_USERS)
+        if module := _KERNEL_USERS.get(setup):
+            module.has_own_kernels = lambda x: False
         write_samples(folder / "varied", _SAMPLES, 4096)
         # Few enough tokens for an adapter on random weights to learn most of what follows each.
         write_samples(folder / "simple", _SAMPLES, 32)
@@ -62,7 +66,9 @@ class Contender:
                 return figures["row"]["tokens"]
 
             engine: Any = loop.engine
-            figures |= vars(engine.fit) | {"predicted_gib": engine.memory.peak(engine.fit) / GIB}
+            traits = (engine.checkpoint.is_fp8, True, is_hopper(self.device))
+            memory = MemoryEstimate(loop.job, engine.structure, *traits)
+            figures |= vars(engine.fit) | {"predicted_gib": memory.peak(engine.fit) / GIB}
         else:
             step = self._peer(self.case)
         figures["first_step_seconds"], _ = self._timed(step)
@@ -95,7 +101,7 @@ class Contender:
             for factor in loop.engine.factors:
                 if factor.names[0].endswith("lora_B.weight"):
                     factor.parameter.data.normal_(std=0.02)
-            loop.backward(1)
+            loop.forward_backward(1)
             return torch.cat([loop.engine.gradient(f).flatten() for f in loop.engine.factors])
 
         plain = {"compile": False, "fp8_compute": False}
@@ -117,14 +123,10 @@ class Contender:
             unused | {"precision": precision, "lora": case.lora, "train": chosen | train}
         )
         folder = self.folder
-        inputs = {"model": folder} | {
-            name: folder / data / name for name in ("train", "validation")
-        }
-        stage = Train.configured(config, **{name: Local(path, "") for name, path in inputs.items()})
-        spec = Spec.from_job(stage.as_job(Job(inputs, folder, folder)))
-        return Loop(
-            spec, TorchEngine(spec, self.device, RandomCheckpoint(case, folder, self.device))
-        )
+        inputs = {name: Local(folder / data / name, "") for name in ("train", "validation")}
+        stage = Train.configured(config, model=Local(folder, ""), **inputs)
+        job = stage.in_job(Job({}, folder, folder))
+        return Loop(job, TorchEngine(job, self.device, RandomCheckpoint(case, folder, self.device)))
 
     def _peer(self, case: Case) -> Callable[[], int]:
         from training_peers import peer_step

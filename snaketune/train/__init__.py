@@ -1,4 +1,4 @@
-"""LoRA training: one loop (loop.py), and two engines that run its steps.
+"""LoRA training. Read stages.py, then loop.py; docs/extending-training.md maps the rest.
 
-All but launch.py also runs under ColossalAI's older transformers.
+What a rank imports must also run under ColossalAI's older transformers.
 """

@@ -20,19 +20,20 @@ from safetensors.torch import save_file
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json, replacing, write_json
 from snaketune.store.checkpoints import RECORD, SavedSteps
-from snaketune.train.adapter import Factor
-from snaketune.train.engine import MOMENTS, Engine, rank_in, size_of, total, world
-from snaketune.train.spec import Spec
+from snaketune.train.distributed import all_reduce, rank_in, size_of, world
+from snaketune.train.engines.base import MOMENTS, Engine
+from snaketune.train.methods.adapter import LoraFactor
+from snaketune.train.stages import TrainJob
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 _SUFFIXES = ("", *(f":{moment}" for moment in MOMENTS))
 
 
-class Checkpoints:
-    def __init__(self, spec: Spec, engine: Engine) -> None:
-        self._saved, self._engine = SavedSteps(spec.state), engine
-        self._keep, self._scored = spec.keep_checkpoints, spec.scored_steps
+class Checkpointer:
+    def __init__(self, job: TrainJob, engine: Engine) -> None:
+        self._saved, self._engine = SavedSteps(job.state), engine
+        self._keep, self._scored = job.settings.keep_checkpoints, job.scored_steps
         self._rank, self._ranks = rank_in(world()), size_of(world())
         self._writer = ThreadPoolExecutor(1)
         self._tasks: list[Future[None]] = []
@@ -50,7 +51,8 @@ class Checkpoints:
             for suffix, value in zip(_SUFFIXES, self._engine.state(factor), strict=True):
                 if id(factor) in owned:
                     copies.append((factor, suffix, value.to("cpu", copy=True)))
-        _barrier()
+        if self._ranks > 1:
+            dist.barrier()
         self._tasks = [writing := self._writer.submit(self._write, step, copies)]
         if self._rank == 0:
             self._tasks.append(self._writer.submit(self._publish, step, seconds, writing))
@@ -67,10 +69,10 @@ class Checkpoints:
         while self._tasks:
             unfinished = len(wait(self._tasks, timeout=1).not_done)
             self.check()
-            if not total(torch.tensor(unfinished, device=self._engine.device)):
+            if not all_reduce(unfinished, self._engine.device):
                 self._tasks = []
 
-    def _write(self, step: int, copies: list[tuple[Factor, str, torch.Tensor]]) -> None:
+    def _write(self, step: int, copies: list[tuple[LoraFactor, str, torch.Tensor]]) -> None:
         tensors: dict[str, torch.Tensor] = {}
         hashes, name = {}, f"rank-{self._rank}.safetensors"
         while copies:
@@ -103,7 +105,10 @@ class Checkpoints:
 
     def resume(self) -> tuple[int, float]:
         """Restore the newest whole checkpoint. Returns its step and seconds, or zeros."""
-        for step in reversed(_from_all(self._saved.steps())[0]):
+        saved = [self._saved.steps()]
+        if self._ranks > 1:
+            dist.broadcast_object_list(saved, src=0)
+        for step in reversed(saved[0]):
             if not self._is_whole(step):
                 if self._rank == 0:
                     damaged = self._saved.folder / f"damaged-{step}"
@@ -136,29 +141,16 @@ class Checkpoints:
 
     def _is_whole(self, step: int) -> bool:
         """Each rank hashes a share of the files, and all reach the same verdict."""
+        folder = self._saved.path(step)
         try:
             share = list(self._record(step)["files"].items())[self._rank :: self._ranks]
-            faults = sum(
-                hash_file(self._saved.path(step) / name) != digest for name, digest in share
-            )
+            faults = sum(hash_file(folder / name) != digest for name, digest in share)
         except (UserError, FileNotFoundError):
             faults = 1
-        return total(torch.tensor(faults, device=self._engine.device)) == 0
+        return all_reduce(faults, self._engine.device) == 0
 
     def _files_by_name(self, step: int) -> dict[str, Any]:
         files = [
             safe_open(self._saved.path(step) / name, "pt") for name in self._record(step)["files"]
         ]
         return {name: file for file in files for name in file.keys() if ":" not in name}  # noqa: SIM118
-
-
-def _barrier() -> None:
-    if dist.is_initialized():
-        dist.barrier()
-
-
-def _from_all(value: Any) -> list[Any]:
-    values = [value] * size_of(world())
-    if dist.is_initialized():
-        dist.all_gather_object(values, value)
-    return values

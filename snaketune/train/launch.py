@@ -12,24 +12,22 @@ from snaketune.cluster.stopping import Stopping, on_stop_signals
 from snaketune.data.samples import Samples
 from snaketune.errors import UserError
 from snaketune.images.container import has_image
-from snaketune.job import Job
 from snaketune.store.checkpoints import SavedSteps
 from snaketune.train.end_token import check_end_token
-from snaketune.train.spec import Spec
+from snaketune.train.stages import TrainJob
 
 log = logging.getLogger(__name__)
 
 STOPPED = 128 + signal.SIGTERM
 
 
-def launch_training(job: Job) -> None:
-    spec = Spec.from_job(job)
-    check_end_token(spec.model, Samples(spec.train))
-    spec.logs.mkdir(parents=True, exist_ok=True)
-    stopping = Stopping(spec.logs)
+def launch_training(job: TrainJob) -> None:
+    check_end_token(job.model.path, Samples(job.train.path))
+    job.logs.mkdir(parents=True, exist_ok=True)
+    stopping = Stopping(job.logs)
     stopping.reset()
-    allocation = Allocation(spec.supervision, stopping)
-    saved = SavedSteps(spec.state)
+    allocation = Allocation(job.supervision, stopping)
+    saved = SavedSteps(job.state)
     saved_before = set(saved.steps())
 
     def stop() -> None:
@@ -41,9 +39,9 @@ def launch_training(job: Job) -> None:
     with on_stop_signals(stop):
         try:
             with allocation.watched():
-                _run_ranks(job, spec)
+                _run_ranks(job)
         except UserError as error:
-            if _is_in_process(spec) or not may_pass(spec.logs):
+            if _is_in_process(job) or not may_pass(job.logs):
                 raise
             # Not `stopping.is_requested`: srun also sends SIGTERM when another node has failed.
             if allocation.is_being_taken():
@@ -65,19 +63,17 @@ def _pause(allocation: Allocation, why: str) -> NoReturn:
     sys.exit(STOPPED)
 
 
-def _is_in_process(spec: Spec) -> bool:
+def _is_in_process(job: TrainJob) -> bool:
     # FSDP, which does the offloading, needs a process group even for one rank.
-    is_plain = spec.engine == "torch" and not spec.offload_parameters and not has_image()
-    return is_plain and spec.nodes * spec.ranks_per_node == 1
+    is_plain = job.settings.engine == "torch" and not job.uses_fsdp and not has_image()
+    return is_plain and job.nodes * job.ranks_per_node == 1
 
 
-def _run_ranks(job: Job, spec: Spec) -> None:
-    if _is_in_process(spec):
+def _run_ranks(job: TrainJob) -> None:
+    if _is_in_process(job):
         from snaketune.train.rank import train
 
-        train(spec, alone=True)
+        train(job, alone=True)
         return
-    job_file = job.state / "job.json"
-    job.write(job_file)
-    program = ["-m", "snaketune.train.worker", str(job_file)]
-    launch_ranks(program, spec.nodes, spec.ranks_per_node, spec.cores, spec.logs, spec.packages)
+    program = ["-m", "snaketune.train.worker", str(job.write())]
+    launch_ranks(program, job.nodes, job.ranks_per_node, job.cores, job.logs, job.packages)

@@ -1,66 +1,77 @@
-"""Each step's figures: a JSON Lines file, and optionally TensorBoard or Weights & Biases."""
+"""Each step's figures: a JSON Lines file, the progress line, and optional trackers."""
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from functools import partial
+from statistics import median_high
+from typing import Any
 
 from snaketune.files import write_text
-from snaketune.train.spec import Spec
+from snaketune.progress import Progress
+from snaketune.train.stages import TrainJob
 
-FILE = "metrics.jsonl"
-Row = dict[str, Any]
+StepMetrics = dict[str, Any]
+_NOTES = {
+    "loss": "loss {:.3f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "flop_use": "{:.0%} of peak FLOP/s",
+    "peak_memory_gib": "{:.1f} GiB",
+}
 
 
 class Metrics:
-    def __init__(self, spec: Spec, resumed_step: int) -> None:
-        self._spec, self._path = spec, spec.output / FILE
-        # Steps after the checkpoint are about to run again.
-        self.rows = [row for row in self._read() if resumed_step and row["step"] <= resumed_step]
-        self._board: Any = None
-        self._wandb: Any = None
+    """Kept by the leader. `held` closes the file and the trackers."""
 
-    def __enter__(self) -> Self:
-        spec, self._held = self._spec, ExitStack()
-        write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows))
-        self._file = self._held.enter_context(self._path.open("a", buffering=1))
-        if "tensorboard" in spec.log_to:
+    def __init__(self, job: TrainJob, resumed: int, steps: int, held: ExitStack) -> None:
+        self._trackers: list[Callable[[dict[str, float], int], None]] = []
+        self.rows: list[StepMetrics] = []
+        path = job.output / "metrics.jsonl"
+        # A kill can leave half a line. Steps after the checkpoint are about to run again.
+        with suppress(FileNotFoundError, ValueError), path.open() as file:
+            self.rows += (r for r in map(json.loads, file) if resumed and r["step"] <= resumed)
+        write_text(path, "".join(json.dumps(row) + "\n" for row in self.rows))
+        self._file = held.enter_context(path.open("a", buffering=1))
+        if "tensorboard" in job.settings.log_to:
             from torch.utils.tensorboard import SummaryWriter
 
             next_step = self.rows[-1]["step"] + 1 if self.rows else 0
-            writer = SummaryWriter(str(spec.logs / "tensorboard"), purge_step=next_step)
-            self._board = self._held.enter_context(writer)
-        if "wandb" in spec.log_to:
+            board = SummaryWriter(str(job.logs / "tensorboard"), purge_step=next_step)
+            self._trackers.append(partial(_add_scalars, held.enter_context(board)))
+        if "wandb" in job.settings.log_to:
             import wandb
 
             # Kept with the checkpoints: a resumed run goes on, and a redone one is new.
-            if not (identity := spec.state / "wandb-id").exists():
+            if not (identity := job.state / "wandb-id").exists():
                 write_text(identity, os.urandom(8).hex())
-            run = wandb.init(name=spec.name, id=identity.read_text(), resume="allow", dir=spec.logs)
-            self._wandb = self._held.enter_context(run)
-        return self
+            run = wandb.init(name=job.name, id=identity.read_text(), resume="allow", dir=job.logs)
+            self._trackers.append(held.enter_context(run).log)
+        self._progress = held.enter_context(Progress("train", steps, "step", resumed))
 
-    def __exit__(self, *exception: Any) -> None:
-        self._held.__exit__(*exception)
-
-    def add(self, row: Row) -> None:
+    def add(self, row: StepMetrics) -> None:
         self.rows.append(row)
         self._file.write(json.dumps(row) + "\n")
-        figures = {name: value for name, value in row.items() if name != "step"}
-        if self._board:
-            for name, value in figures.items():
-                self._board.add_scalar(name, value, row["step"])
-        if self._wandb:
-            self._wandb.log(figures, step=row["step"])
+        for track in self._trackers:
+            track({name: value for name, value in row.items() if name != "step"}, row["step"])
+        if notes := [form.format(row[name]) for name, form in _NOTES.items() if name in row]:
+            self._progress.advance(note=", ".join(notes))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """See that the rows are on disk before a checkpoint claims their steps."""
         os.fsync(self._file.fileno())
 
-    def _read(self) -> list[Row]:
-        rows = []
-        # A kill can leave half a line.
-        with suppress(FileNotFoundError, ValueError), self._path.open() as file:
-            for line in file:
-                rows.append(json.loads(line))
-        return rows
+    def summary(self) -> StepMetrics:
+        """Speeds are medians, which the steps that compile do not move."""
+        losses = [row.get("validation_loss") for row in self.rows] or [None]
+        summary = {"validation_loss_start": losses[0], "validation_loss_end": losses[-1]}
+        averages = {"tokens_per_second": median_high, "flop_use": median_high}
+        for name, pick in (averages | {"peak_memory_gib": max}).items():
+            values = [row[name] for row in self.rows if name in row]
+            summary[name] = pick(values) if values else None
+        return summary
+
+
+def _add_scalars(board: Any, figures: dict[str, float], step: int) -> None:
+    for name, value in figures.items():
+        board.add_scalar(name, value, step)

@@ -1,8 +1,8 @@
-"""Divide a step's samples among ranks, and pack each rank's share into forward passes."""
+"""Divide a step's samples among ranks, and pack each rank's share into micro-batches."""
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,24 @@ from snaketune.data.samples import Samples
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatch:
     """Samples laid end to end in one row, without padding."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
     """They restart at 0 with each sample."""
     lengths: tuple[int, ...]
-    bounds: torch.Tensor
+    cu_seqlens: torch.Tensor
     """Where each sample starts, and where the last one ends."""
-    longest: int
+    max_seqlen: int
     """Of the whole data set, so that it changes no compiled graph."""
     predictors: torch.Tensor
     """The places whose next token carries loss."""
     targets: torch.Tensor
 
-    def to(self, device: torch.device) -> "Pass":
-        tensors = {name: x for name, x in vars(self).items() if isinstance(x, torch.Tensor)}
-        moved: dict[str, Any] = {name: x.to(device) for name, x in tensors.items()}
-        return replace(self, **moved)
+    def to(self, device: torch.device) -> "MicroBatch":
+        moved: list[Any] = [x.to(device) if torch.is_tensor(x) else x for x in vars(self).values()]
+        return MicroBatch(*moved)
 
 
 def pack(
@@ -39,15 +38,15 @@ def pack(
     tokens_per_pass: int,
     rank: int = 0,
     ranks: int = 1,
-    least_passes: int = 1,
-) -> list[Pass]:
-    """One rank's passes. Every rank gets as many, since each pass holds collectives."""
+    min_micro_batches: int = 1,
+) -> list[MicroBatch]:
+    """One rank's micro-batches. Every rank gets as many, since each holds collectives."""
     lengths = {index: int(samples.lengths[index]) for index in chosen}
     shares = [_fill(share, lengths, tokens_per_pass) for share in _balance(lengths, ranks)]
-    count = max(least_passes, *map(len, shares))
+    count = max(min_micro_batches, *map(len, shares))
     groups = shares[rank] + [[]] * (count - len(shares[rank]))
-    longest = max(2, int(samples.lengths.max()))
-    return [_join(samples, group, longest) for group in groups]
+    max_seqlen = max(2, int(samples.lengths.max()))
+    return [_join(samples, group, max_seqlen) for group in groups]
 
 
 def default_tokens_per_pass(device: torch.device) -> int:
@@ -66,7 +65,7 @@ def _balance(lengths: dict[int, int], ranks: int) -> list[list[int]]:
 
 
 def _fill(share: list[int], lengths: dict[int, int], capacity: int) -> list[list[int]]:
-    """Each sample goes into the first pass with room. One longer than a pass goes alone."""
+    """Each sample goes into the first micro-batch with room. One that fits none goes alone."""
     groups: list[list[int]] = []
     room: list[int] = []
     for index in share:
@@ -76,7 +75,7 @@ def _fill(share: list[int], lengths: dict[int, int], capacity: int) -> list[list
             room.append(capacity)
         groups[place].append(index)
         room[place] -= lengths[index]
-    # In a nearly empty last pass the GPU would wait for Python, so it shares with the one before.
+    # In a nearly empty last one the GPU would wait for Python, so it shares with the one before.
     if len(groups) > 1 and room[-1] > capacity / 2:
         halves = _balance({index: lengths[index] for index in groups[-2] + groups[-1]}, 2)
         if all(sum(lengths[index] for index in half) <= capacity for half in halves):
@@ -84,19 +83,19 @@ def _fill(share: list[int], lengths: dict[int, int], capacity: int) -> list[list
     return groups
 
 
-def _join(samples: Samples, group: list[int], longest: int) -> Pass:
+def _join(samples: Samples, group: list[int], max_seqlen: int) -> MicroBatch:
     # An idle rank runs two tokens that carry no loss.
     rows = [samples[index] for index in group] or [(np.zeros(2, np.int64), np.zeros(2, np.bool_))]
     tokens = np.concatenate([tokens for tokens, _ in rows])
     # A sample's first token is never trained, so no prediction crosses into the next sample.
     trained = np.flatnonzero(np.concatenate([trained for _, trained in rows]))
     lengths = tuple(len(tokens) for tokens, _ in rows)
-    return Pass(
+    return MicroBatch(
         tokens=torch.from_numpy(tokens)[None],
         positions=torch.from_numpy(np.concatenate([np.arange(length) for length in lengths]))[None],
         lengths=lengths,
-        bounds=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
-        longest=longest,
+        cu_seqlens=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
+        max_seqlen=max_seqlen,
         predictors=torch.from_numpy(trained - 1),
         targets=torch.from_numpy(tokens[trained]),
     )

@@ -1,4 +1,4 @@
-"""Which samples and which learning rate each step has. Both follow from the step's number."""
+"""Each step's samples, learning rate, validation and checkpoint. All follow from its number."""
 
 import math
 from functools import lru_cache
@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from snaketune.train.spec import Spec
+from snaketune.train.stages import TrainJob
 
 
 def seed_for(*parts: object) -> int:
@@ -18,29 +18,36 @@ def seed_for(*parts: object) -> int:
 class Schedule:
     """Steps count from 1. An epoch's last step takes the samples that are left."""
 
-    def __init__(self, spec: Spec, sample_count: int) -> None:
-        self._spec, self._sample_count = spec, sample_count
-        self._steps_per_epoch = math.ceil(sample_count / spec.samples_per_step)
-        by_epochs = spec.epochs and math.ceil(round(spec.epochs * self._steps_per_epoch, 6))
-        self.steps = int(
-            min(filter(None, [by_epochs, spec.max_steps]), default=self._steps_per_epoch)
-        )
+    def __init__(self, job: TrainJob, sample_count: int) -> None:
+        self._job, self._sample_count, settings = job, sample_count, job.settings
+        self._steps_per_epoch = math.ceil(sample_count / settings.samples_per_step)
+        by_epochs = settings.epochs and math.ceil(round(settings.epochs * self._steps_per_epoch, 6))
+        limits = [int(limit) for limit in (by_epochs, settings.max_steps) if limit]
+        self.steps = min(limits, default=self._steps_per_epoch)
         default_warmup = math.ceil(3 * self.steps / 100)
-        self._warmup = default_warmup if spec.warmup_steps is None else spec.warmup_steps
+        self._warmup = default_warmup if settings.warmup_steps is None else settings.warmup_steps
 
     def samples(self, step: int) -> list[int]:
         epoch, index = divmod(step - 1, self._steps_per_epoch)
-        order = _shuffled(self._sample_count, seed_for(self._spec.seed, "order", epoch))
-        size = self._spec.samples_per_step
+        order = _shuffled(self._sample_count, seed_for(self._job.seed, "order", epoch))
+        size = self._job.settings.samples_per_step
         return order[index * size : (index + 1) * size].tolist()
 
     def lr(self, step: int) -> float:
-        peak, floor = self._spec.lr, self._spec.final_lr_fraction
+        peak, floor = self._job.settings.lr, self._job.settings.final_lr_fraction
         if step <= self._warmup:
             return peak * step / self._warmup
         start = max(1, self._warmup)
         progress = (step - start) / max(1, self.steps - start)
         return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
+
+    def validates(self, step: int) -> bool:
+        every = self._job.settings.validate_every_steps or math.ceil(self.steps / 4)
+        return step % every == 0 or step == self.steps
+
+    def saves(self, step: int) -> bool:
+        every = self._job.settings.checkpoint_every_steps
+        return step % every == 0 or step in (*self._job.scored_steps, self.steps)
 
 
 @lru_cache(maxsize=2)

@@ -1,6 +1,6 @@
 """The stages that train a model, and that measure a written model's loss."""
 
-from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from snaketune.config.cluster import ClusterConfig
@@ -12,7 +12,7 @@ from snaketune.config.training import LoraConfig, TrainConfig
 from snaketune.errors import UserError
 from snaketune.files import write_json
 from snaketune.job import Job
-from snaketune.models.anatomy import anatomy_of
+from snaketune.models.structure import structure_of
 from snaketune.preflight.stages import OnRanks
 from snaketune.sources.model_files import hub_id
 from snaketune.stage import Sizes, Stage
@@ -72,6 +72,10 @@ class Train(OnRanks):
     def layout(self) -> dict[str, Any]:
         return self.model_dump(include={"device", "nodes", "ranks_per_node"})
 
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.settings.parallel.shard > 1 or self.settings.offload_parameters
+
     def needed_imports(self) -> list[str]:
         return [*super().needed_imports(), *self.settings.log_to]
 
@@ -87,23 +91,39 @@ class Train(OnRanks):
         return image
 
     def disk_bytes(self, sizes: Sizes) -> int:
-        if not (shape := anatomy_of(sizes.model_config)):
+        if not (structure := structure_of(sizes.model_config)):
             return 0
-        values = shape.adapter_values(self.lora.targets, self.lora.rank)
+        values = structure.adapter_values(self.lora)
         # One more while it is being written. Each holds the adapter and two moments, in fp32.
         checkpoints = self.settings.keep_checkpoints + len(self.scored_steps) + 1
         return 4 * values * (1 + 3 * checkpoints)
 
-    def as_job(self, job: Job) -> Job:
-        unkeyed = self.settings.outside_key() - {"max_length"}
-        options = self.settings.model_dump(mode="json", include=unkeyed)
-        options |= self.model_dump(mode="json", include=self.outside_key())
-        return replace(job, settings=self.key(), options=options)
+    def in_job(self, job: Job) -> "TrainJob":
+        places = {"output": job.output, "state": job.state, "packages": job.inputs.get("packages")}
+        return TrainJob(**dict(self) | places, cores=job.cores)
 
     def run(self, job: Job) -> None:
         from snaketune.train.launch import launch_training
 
-        launch_training(self.as_job(job))
+        launch_training(self.in_job(job))
+
+
+class TrainJob(Train):
+    """The stage with the folders and cores of its job. This is all that a rank is told."""
+
+    output: Path
+    state: Path
+    cores: int
+    packages: Path | None
+    """A folder of packages that the engine needs first on its path."""
+
+    @property
+    def logs(self) -> Path:
+        return self.state / "logs"
+
+    def write(self) -> Path:
+        write_json(file := self.state / "job.json", self.model_dump(mode="json"))
+        return file
 
 
 class Validate(Stage):

@@ -1,16 +1,20 @@
-"""A step's speed: tokens a second, the share of the GPUs' arithmetic that it uses, peak memory."""
+"""Measure steps: tokens a second, use of the GPUs' arithmetic, peak memory, and traces."""
 
-from collections.abc import Sequence
+import time
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile, schedule
 
+from snaketune.config.training import LoraConfig
 from snaketune.data.samples import Samples
-from snaketune.models.anatomy import Anatomy
-from snaketune.train.engine import size_of, world
-from snaketune.train.memory import GIB
-from snaketune.train.metrics import Row
-from snaketune.train.spec import Lora
+from snaketune.models.structure import ModelStructure
+from snaketune.train.distributed import all_reduce, rank_in, size_of, world
+from snaketune.train.engines.base import Engine
+from snaketune.train.memory.estimate import GIB
+from snaketune.train.metrics import StepMetrics
+from snaketune.train.stages import TrainJob
 
 # Dense bf16 TFLOP/s by the makers' data sheets. The first name that matches counts.
 _PEAKS = {
@@ -28,32 +32,29 @@ _PEAKS = {
 }
 
 
-class Throughput:
-    def __init__(self, model: Anatomy | None, lora: Lora, device: torch.device) -> None:
-        self._model, self._lora, self._device = model, lora, device
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-        self._peak = next((rate * 1e12 for card, rate in _PEAKS.items() if card in name), None)
-
-    def figures(self, samples: Samples, chosen: Sequence[int], seconds: float) -> Row:
-        """Every rank calls this."""
-        tokens = int(samples.lengths[chosen].sum())
-        row: Row = {"tokens": tokens, "tokens_per_second": round(tokens / seconds, 1)}
-        if self._model and self._peak:
-            work = model_flops(self._model, self._lora, samples, chosen)
-            row["flop_use"] = round(work / (seconds * self._peak * size_of(world())), 4)
-        if self._device.type == "cuda":
-            peak = torch.tensor(torch.cuda.max_memory_allocated(), device=self._device)
-            if dist.is_initialized():
-                dist.all_reduce(peak, dist.ReduceOp.MAX)
-            row["peak_memory_gib"] = round(peak.item() / GIB, 2)
+def measure(engine: Engine, samples: Samples, chosen: list[int], started: float) -> StepMetrics:
+    """Every rank calls this."""
+    device, tokens = engine.device, int(samples.lengths[chosen].sum())
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    row: StepMetrics = {"tokens": tokens, "tokens_per_second": round(tokens / seconds, 1)}
+    if device.type != "cuda":
         return row
+    name = torch.cuda.get_device_name(device)
+    peak = next((rate * 1e12 for card, rate in _PEAKS.items() if card in name), None)
+    if engine.structure and peak:
+        work = _flops(engine.structure, engine.job.lora, samples, chosen)
+        row["flop_use"] = round(work / (seconds * peak * size_of(world())), 4)
+    memory = all_reduce(torch.cuda.max_memory_allocated(), device, dist.ReduceOp.MAX)
+    return row | {"peak_memory_gib": round(memory / GIB, 2)}
 
 
-def model_flops(model: Anatomy, lora: Lora, samples: Samples, chosen: Sequence[int]) -> float:
+def _flops(model: ModelStructure, lora: LoraConfig, samples: Samples, chosen: list[int]) -> float:
     """What LoRA needs: frozen weights get no gradient, and recomputation does not count."""
     lengths = samples.lengths[chosen].astype(float)
     each_token = sum(
-        matrix.used * (4 * matrix.values + 6 * matrix.adapter_values(lora.targets, lora.rank))
+        matrix.used * (4 * matrix.values + 6 * matrix.adapter_values(lora))
         for layer in model.layers
         for matrix in layer.matrices
     )
@@ -62,11 +63,14 @@ def model_flops(model: Anatomy, lora: Lora, samples: Samples, chosen: Sequence[i
     return float(each_token * lengths.sum() + each_pair * (lengths**2).sum() + head)
 
 
-def summarise(rows: list[Row]) -> Row:
-    """Medians, which the steps that compile do not move."""
-    summary: Row = {}
-    for name in ("tokens_per_second", "flop_use", "peak_memory_gib"):
-        values = sorted(row[name] for row in rows if name in row)
-        place = -1 if name == "peak_memory_gib" else len(values) // 2
-        summary[name] = values[place] if values else None
-    return summary
+def profiler(job: TrainJob, device: torch.device) -> profile | nullcontext[None]:
+    """Traces a few steps, for Perfetto. Call `.step()` on it after each."""
+    if not job.settings.profile_steps:
+        return nullcontext()
+    trace = job.logs / f"trace-rank-{rank_in(world())}.json"
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    return profile(
+        activities=activities,
+        schedule=schedule(wait=1, warmup=1, active=job.settings.profile_steps, repeat=1),
+        on_trace_ready=lambda finished: finished.export_chrome_trace(str(trace)),
+    )

@@ -16,20 +16,19 @@ from snaketune.cluster.failures import Failure, Kind, SharedError, node_name
 from snaketune.cluster.stopping import DISMISSAL
 from snaketune.command import log_to_stderr
 from snaketune.errors import UserError
-from snaketune.job import Job
 from snaketune.preflight import nccl_log
 from snaketune.processes import die_with_parent
-from snaketune.train.spec import Spec
+from snaketune.train.stages import TrainJob
 
 log = logging.getLogger("snaketune")
 
 
 def main() -> None:
-    spec = Spec.from_job(Job.read(Path(sys.argv[1])))
-    with reporting(spec.logs):
+    job = TrainJob.model_validate_json(Path(sys.argv[1]).read_bytes())
+    with reporting(job.logs):
         from snaketune.train.rank import train
 
-        train(spec, alone=False)
+        train(job, alone=False)
 
 
 @contextmanager
@@ -39,7 +38,9 @@ def reporting(logs: Path) -> Iterator[None]:
     rank = int(os.environ["RANK"])
     _keep_own_log(logs / f"rank-{rank}.log", also_console=rank == 0)
     log.debug("Rank %d starts on %s, as process %d", rank, node_name(), os.getpid())
-    _turn_on_flight_recorder(logs)
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")
+    os.environ.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(logs / "flight-recorder-"))
     nccl_log.turn_on(logs, rank)
     try:
         yield
@@ -48,7 +49,10 @@ def reporting(logs: Path) -> Iterator[None]:
         try:
             Failure.now(rank, details, _kind_of(error)).write(logs)
             log.debug("error: %s", details)
-            _dump_flight_recorder(logs / f"flight-recorder-{rank}")
+            from snaketune.train.torch_private import flight_record
+
+            # NCCL's watchdog does this on a timeout. For gloo and for other errors, we must.
+            (logs / f"flight-recorder-{rank}").write_bytes(flight_record())
         finally:
             # An orderly exit would wait on collectives that will never finish.
             os._exit(1)
@@ -71,21 +75,6 @@ def _keep_own_log(path: Path, also_console: bool) -> None:
     faulthandler.enable(file)
     # When one rank fails, torchrun ends the rest. A hung one then shows where it stood.
     faulthandler.register(DISMISSAL, file, chain=True)
-
-
-def _turn_on_flight_recorder(folder: Path) -> None:
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
-    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")
-    os.environ.setdefault("TORCH_FR_DUMP_TEMP_FILE", str(folder / "flight-recorder-"))
-
-
-def _dump_flight_recorder(path: Path) -> None:
-    """NCCL's watchdog does this on a timeout. For gloo and for other errors, we must."""
-    import torch
-
-    native = torch._C._distributed_c10d
-    uses_nccl = torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl"
-    path.write_bytes(getattr(native, "_dump_nccl_trace" if uses_nccl else "_dump_fr_trace")())
 
 
 def _kind_of(error: Exception) -> Kind:

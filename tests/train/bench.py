@@ -37,9 +37,7 @@ class Bench:
         return toys.make_job(self.model(kind), self.samples, output, start, **settings)
 
     def launch(self, jobs, ranks, packages=None, script=recording):
-        for job in jobs:
-            job.write(job.output / "job.json")
-        program = [script.__file__, *(str(job.output / "job.json") for job in jobs)]
+        program = [script.__file__, *(str(job.write()) for job in jobs)]
         launch_ranks(program, 1, ranks, 1, jobs[0].output, packages)
 
     def assert_matches(self, kind, output):
@@ -77,7 +75,7 @@ class Bench:
             theirs = torch.cat([expected.gradients[1][name].flatten() for name in names])
             assert torch.cosine_similarity(ours, theirs, dim=0) > least_cosine
             assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.05)
-        assert losses(output) == pytest.approx(expected.losses, rel=0.02)
+        assert losses(output) == pytest.approx(expected.losses, rel=0.02), expected.losses
 
 
 def error(found, wanted):

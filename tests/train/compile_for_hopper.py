@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from snaketune.train.kernels import attention, fp8, gating
+from snaketune.train.kernels import attention, fp8, swiglu
 
 real_run = triton.JITFunction.run
 
@@ -31,15 +31,15 @@ def main():
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(hopper)
-    bounds = torch.tensor([0, 3, 5], dtype=torch.int32)
+    cu_seqlens = torch.tensor([0, 3, 5], dtype=torch.int32)
     for key_heads, width in ((2, 128), (8, 192)):
         inputs = zeros(5, 8, width), zeros(5, key_heads, width), zeros(5, key_heads, 128)
-        output, normalisers = attention.forward(*inputs, bounds, 0.1)
-        attention.backward(output, *inputs, output, normalisers, bounds, 0.1)
+        output, lses = attention.forward(*inputs, cu_seqlens, 0.1)
+        attention.backward([output, *inputs, cu_seqlens, output, lses], 0.1)
     for rank, weights in ((8, torch.ones(5, 1)), (32, None)):
         wide = zeros(5, 2048)
-        inputs = wide, wide, zeros(5, 2 * rank), zeros(2, 3, 2048, rank), weights, bounds
-        gating.backward(*gating.forward(*inputs), *inputs)
+        inputs = wide, wide, zeros(5, 2 * rank), zeros(2, 3, 2048, rank), weights, cu_seqlens
+        swiglu.backward(list(swiglu.forward(*inputs)), list(inputs))
     choices = torch.zeros(5, 8, dtype=torch.long)
     fp8.quantise(zeros(5, 7168), torch.ones(2, 7168), choices[:, 0], None)
     codes, scales = fp8.quantise(zeros(5, 7168), None, None, choices)

@@ -8,13 +8,14 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from snaketune.train import attention, gating, torch_engine
+from snaketune.train.engines import pytorch
+from snaketune.train.model import attention, swiglu
 
 
-def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **unused):
+def masked_attention(q, k, v, cu_seqlens, _, longest, __, *, scale, window_size, **unused):
     """What the GPU's kernel computes, for a machine without one."""
     places = torch.arange(q.shape[0])
-    sample = (places[:, None] >= bounds[None]).sum(dim=1)
+    sample = (places[:, None] >= cu_seqlens[None]).sum(dim=1)
     back = places[:, None] - places[None]
     mask = (sample[:, None] == sample[None]) & (back >= 0)
     if window_size[0] >= 0:
@@ -26,14 +27,14 @@ def masked_attention(q, k, v, bounds, _, longest, __, *, scale, window_size, **u
 
 def as_on_a_gpu(set_attribute):
     set_attribute(attention, "varlen_attn", masked_attention)
-    set_attribute(torch_engine, "has_varlen_kernel", lambda *_: True)
+    set_attribute(pytorch, "has_varlen_kernel", lambda *_: True)
     # The same graphs, without the minutes that a C++ compiler needs for them.
     set_attribute(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
 
 
 def as_on_hopper(set_attribute):
     """Our own kernels, in Triton's interpreter."""
-    for module in (attention, gating):
+    for module in (attention, swiglu):
         set_attribute(module, "has_own_kernels", lambda x: x.numel() > 0)
 
 

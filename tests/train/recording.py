@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import save_file
 
 from snaketune.devices import pick_device
-from snaketune.job import Job
-from snaketune.train.engine import rank_in, world
+from snaketune.train.distributed import rank_in, world
 from snaketune.train.loop import Loop
-from snaketune.train.rank import join_ranks, new_engine, shorten_timeouts
-from snaketune.train.spec import Spec
+from snaketune.train.rank import join_ranks, new_engine
+from snaketune.train.stages import TrainJob
+from snaketune.train.torch_private import set_collective_timeouts
 from snaketune.weights.checkpoint import Checkpoint
 
 # The first step, and the first one that has fewer samples than ranks.
@@ -30,8 +30,8 @@ def value_of(factor):
 
 
 class RecordingLoop(Loop):
-    def backward(self, step):
-        loss = super().backward(step)
+    def forward_backward(self, step):
+        loss = super().forward_backward(step)
         if step in RECORDED_STEPS:
             for kind, read in (("gradients", self.engine.gradient), ("values", value_of)):
                 tensors = {
@@ -40,14 +40,13 @@ class RecordingLoop(Loop):
                     for name, piece in factor.split(read(factor)).items()
                 }
                 save_file(
-                    tensors, self.spec.output / f"{kind}-{step}-{rank_in(world())}.safetensors"
+                    tensors, self.job.output / f"{kind}-{step}-{rank_in(world())}.safetensors"
                 )
         return loss
 
 
 def record(job):
-    spec = Spec.from_job(job)
-    spec.logs.mkdir(parents=True, exist_ok=True)
+    job.logs.mkdir(parents=True, exist_ok=True)
     sizes, real_read, real_read_fp8 = [], Checkpoint.read, Checkpoint.read_fp8
 
     def read(*arguments):
@@ -59,20 +58,21 @@ def record(job):
         return pair
 
     with mock.patch.multiple(Checkpoint, read=read, read_fp8=read_fp8):
-        loop = RecordingLoop(spec, new_engine(spec, pick_device(spec.device)))
-    (spec.output / f"values-read-{rank_in(world())}").write_text(str(sum(sizes)))
+        loop = RecordingLoop(job, new_engine(job, pick_device(job.device)))
+    (job.output / f"values-read-{rank_in(world())}").write_text(str(sum(sizes)))
     if world():
-        shorten_timeouts(timedelta(seconds=90))
+        torch.distributed.barrier()
+        set_collective_timeouts(timedelta(seconds=90))
     loop.run()
     if loop.is_leader:
         loop.write_results()
 
 
 def main():
-    jobs = [Job.read(Path(file)) for file in sys.argv[1:]]
+    jobs = [TrainJob.model_validate_json(Path(file).read_bytes()) for file in sys.argv[1:]]
     # Told that each rank is on a host of its own, NCCL lets them share one GPU, over loopback.
     os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
-    join_ranks(pick_device(jobs[0].options["device"]))
+    join_ranks(pick_device(jobs[0].device))
     for job in jobs:
         record(job)
     torch.distributed.destroy_process_group()

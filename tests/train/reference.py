@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 from snaketune.data.samples import Samples
 from snaketune.models.loading import load_model
 from snaketune.train.schedule import Schedule
-from snaketune.train.spec import Spec
 
 
 class PlainExperts(nn.ModuleList):
@@ -69,17 +68,16 @@ def mean_loss(model, samples, chosen):
 
 
 def train(model, job):
-    spec = Spec.from_job(job)
-    samples, validation = Samples(spec.train), Samples(spec.validation)
-    schedule, result = Schedule(spec, len(samples)), Reference()
+    samples, validation = Samples(job.train.path), Samples(job.validation.path)
+    schedule, result = Schedule(job, len(samples)), Reference()
     adapter = trainable(model)
-    optimiser = torch.optim.AdamW(adapter.values(), weight_decay=spec.weight_decay)
+    optimiser = torch.optim.AdamW(adapter.values(), weight_decay=job.settings.weight_decay)
     for step in range(1, schedule.steps + 1):
         loss = mean_loss(model, samples, schedule.samples(step))
         loss.backward()
         result.losses.append(loss.item())
         result.gradients[step] = {name: p.grad.clone() for name, p in adapter.items()}
-        nn.utils.clip_grad_norm_(adapter.values(), spec.max_grad_norm)
+        nn.utils.clip_grad_norm_(adapter.values(), job.settings.max_grad_norm)
         optimiser.param_groups[0]["lr"] = schedule.lr(step)
         optimiser.step()
         optimiser.zero_grad()
@@ -90,11 +88,10 @@ def train(model, job):
 
 def gradients_at(model, job, values, step):
     """From the given adapter, since AdamW magnifies rounding wherever a gradient is near zero."""
-    spec = Spec.from_job(job)
-    samples, adapter = Samples(spec.train), trainable(model)
+    samples, adapter = Samples(job.train.path), trainable(model)
     for name, parameter in adapter.items():
         parameter.data.copy_(values[name])
-    loss = mean_loss(model, samples, Schedule(spec, len(samples)).samples(step))
+    loss = mean_loss(model, samples, Schedule(job, len(samples)).samples(step))
     return dict(zip(adapter, torch.autograd.grad(loss, list(adapter.values())), strict=True))
 
 

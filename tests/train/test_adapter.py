@@ -12,11 +12,10 @@ from train.reference import divergence, plain
 from snaketune.builtin.tiny_deepseek import tensor_specs
 from snaketune.data.samples import Samples
 from snaketune.errors import UserError
-from snaketune.train.adapter import factors
-from snaketune.train.building import build_network
 from snaketune.train.held_out import held_out_loss
 from snaketune.train.launch import launch_training
-from snaketune.train.spec import Spec
+from snaketune.train.methods.adapter import factors
+from snaketune.train.model.building import build_network
 
 pytestmark = pytest.mark.xdist_group("layouts")
 
@@ -54,7 +53,7 @@ def test_the_real_r1_config_builds_with_the_recipes_adapter_and_names(real_data,
     folder, targets = real_data / "models/DeepSeek-R1", "gate_proj up_proj down_proj"
     config = json.loads((folder / "config.json").read_text())
     job = toys.make_job(folder, tmp_path, tmp_path, lora={"rank": 8, "targets": targets})
-    network, _ = build_network(Spec.from_job(job), SimpleNamespace(config=config), None)
+    network, _ = build_network(job, SimpleNamespace(config=config), None)
     values = sum(factor.parameter.numel() for factor in factors(network))
     assert round(values / 1e9, 1) == 3.3
     stored = {name for name, _, _ in tensor_specs(config)}
@@ -66,8 +65,7 @@ def test_first_values_depend_on_the_seed_and_the_name_alone(bench, tmp_path):
     def first_a(folder, targets, seed=0):
         settings = {"max_steps": 1, "lora": {"targets": targets}, "weight_decay": 0}
         job = toys.make_job(bench.model("llama"), bench.samples, tmp_path / folder, **settings)
-        job.settings["seed"] = seed
-        launch_training(job)
+        launch_training(job.model_copy(update={"seed": seed}))
         # B starts at zero, so the first step leaves A as it was.
         return adapter(job.output)["base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"]
 
@@ -94,7 +92,7 @@ def test_a_misspelt_target_is_named(bench, tmp_path):
 
 @pytest.mark.parametrize(("other", "message"), [("gpt2", "not a linear layer"), ("qwen3", "shape")])
 def test_another_models_adapter_is_refused(bench, tmp_path, other, message):
-    start = bench.job(other, tmp_path).inputs["start"]
+    start = bench.job(other, tmp_path).start.path
     with pytest.raises(UserError, match=message):
         launch_training(toys.make_job(bench.model("llama"), bench.samples, tmp_path, start))
 

@@ -11,18 +11,19 @@ from train import recording, toys
 from train.bench import adapter, error, losses
 from train.like_a_gpu import as_on_a_gpu, as_on_hopper
 
+from snaketune.config.training import LoraConfig
 from snaketune.data.samples import Samples
-from snaketune.models.anatomy import Anatomy
-from snaketune.train import attention, fusion, loss
-from snaketune.train.experts import StackedLinear
-from snaketune.train.fp8 import FP8, Fp8Weight, dequantise, quantise
-from snaketune.train.groups import Groups
+from snaketune.models.structure import ModelStructure
+from snaketune.train import compiling
+from snaketune.train.engines.pytorch import TorchEngine
+from snaketune.train.formats.fp8 import FP8, Fp8Blocks, Fp8Compute, quantise
+from snaketune.train.kernels.groups import ExpertGroups
 from snaketune.train.loop import Loop
-from snaketune.train.lora import adapt_linear
+from snaketune.train.methods.lora import adapt_linear
+from snaketune.train.model import attention, loss
+from snaketune.train.model.experts import StackedLinear
+from snaketune.train.model.projections import project
 from snaketune.train.packing import pack
-from snaketune.train.projections import project
-from snaketune.train.spec import Lora, Spec
-from snaketune.train.torch_engine import TorchEngine
 from snaketune.weights.checkpoint import Checkpoint
 
 HAS_GPU = torch.cuda.is_available()
@@ -32,10 +33,10 @@ CLUSTER = {"device": "gpu" if HAS_GPU else "cpu"}
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    fusion.set_fusion(HAS_GPU)
+    compiling.set_compiling(HAS_GPU)
     counters.clear()
     yield
-    fusion.set_fusion(False)
+    compiling.set_compiling(False)
 
 
 def test_weights_kept_in_fp8_are_dequantised_to_the_casts_own_bits(tiny_deepseek):
@@ -44,7 +45,7 @@ def test_weights_kept_in_fp8_are_dequantised_to_the_casts_own_bits(tiny_deepseek
     assert any(checkpoint.shape(name)[0] % 128 for name in names)
     for name in names:
         codes, scales = (x.to(DEVICE) for x in checkpoint.read_fp8(name))
-        found = dequantise(codes.view(FP8), scales, *checkpoint.block(name))
+        found = Fp8Blocks(codes.view(FP8), scales, checkpoint.block(name)).decode()
         assert torch.equal(found.cpu(), checkpoint.read(name))
 
 
@@ -53,7 +54,7 @@ def test_training_on_the_download_equals_training_on_bf16_weights(bench, tmp_pat
     for kind in ("fp8", "bf16"):
         job = bench.job("deepseek_v3", tmp_path / kind, frozen_weights=kind, max_steps=3)
         recording.record(job)
-        network = TorchEngine(Spec.from_job(job), torch.device("cpu")).network
+        network = TorchEngine(job, torch.device("cpu")).network
         sizes[kind] = sum(
             p.numel() for p in network.model.layers.parameters() if not p.requires_grad
         )
@@ -68,19 +69,19 @@ def test_fp8_compute_stays_within_fp8_error_in_both_directions(counts):
     stack = (len(counts),) if counts else ()
     rows = torch.logspace(-3, 0, 48, device=DEVICE)[:, None]
     weight = torch.randn(*stack, 48, 96, device=DEVICE) * rows
-    rounded = Fp8Weight(*quantise(weight), 1, 96, computes=True)
+    rounded = Fp8Compute(*quantise(weight), (1, 96))
     x = torch.randn(64, 96, device=DEVICE).bfloat16().requires_grad_()
-    slope = torch.randn(64, 48, device=DEVICE).bfloat16()
+    grad_output = torch.randn(64, 48, device=DEVICE).bfloat16()
     if counts:
         layer = StackedLinear(range(len(counts)), 48, 96, torch.bfloat16)
-        layer.fp8, groups = rounded, Groups(torch.tensor(counts, device=DEVICE))
+        layer.frozen_weight, groups = rounded, ExpertGroups(torch.tensor(counts, device=DEVICE))
         found, wanted = layer.frozen(x, groups), groups.looped(x.float(), weight)
     else:
         layer = torch.nn.Linear(96, 48, bias=False)
-        layer.fp8 = rounded
+        layer.frozen_weight = rounded
         (found,), wanted = project(x, [layer]), x.float() @ weight.T
     assert 0.005 < error(found, wanted) < 0.05
-    gradients = [torch.autograd.grad(y, x, slope.to(y.dtype))[0] for y in (found, wanted)]
+    gradients = [torch.autograd.grad(y, x, grad_output.to(y.dtype))[0] for y in (found, wanted)]
     assert 0.005 < error(*gradients) < 0.05
 
 
@@ -101,7 +102,7 @@ def test_joint_projections_equal_each_layer_alone(adapted, dropout):
     layers = torch.nn.ModuleList(torch.nn.Linear(8, 5 + n, bias=n == 1) for n in range(3))
     layers.requires_grad_(False)
     for number in adapted:
-        adapt_linear(layers[number], 5 + number, 8, Lora(3, 5.0, dropout, []))
+        adapt_linear(layers[number], 5 + number, 8, LoraConfig(rank=3, alpha=5, dropout=dropout))
     x = torch.randn(1, 6, 8, requires_grad=True)
     leaves = [x, *(torch.nn.init.normal_(p) for p in layers.parameters() if p.requires_grad)]
     results = []
@@ -113,13 +114,13 @@ def test_joint_projections_equal_each_layer_alone(adapted, dropout):
 
 
 @pytest.fixture
-def whole_pass_attention(monkeypatch):
+def varlen_attention(monkeypatch):
     if not HAS_GPU:
         as_on_a_gpu(monkeypatch.setattr)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "deepseek_v3"])
-def test_whole_pass_attention_matches_the_reference(bench, tmp_path, whole_pass_attention, kind):
+def test_varlen_attention_matches_the_reference(bench, tmp_path, varlen_attention, kind):
     precision = "bf16" if HAS_GPU else "fp32"
     recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, precision=precision, compile=False))
     (bench.assert_matches_in_bf16 if HAS_GPU else bench.assert_matches)(kind, tmp_path)
@@ -131,7 +132,7 @@ def test_whole_pass_attention_matches_the_reference(bench, tmp_path, whole_pass_
     [("llama", False), ("deepseek_v3", True), ("starved", True), ("wide", False), ("latent", True)],
 )
 def test_compiled_layers_match_the_reference_and_compile_only_once(
-    bench, tmp_path, whole_pass_attention, monkeypatch, kind, recomputes
+    bench, tmp_path, varlen_attention, monkeypatch, kind, recomputes
 ):
     if kind in toys.FOR_OWN_KERNELS and not HAS_GPU:
         as_on_hopper(monkeypatch.setattr)
@@ -160,15 +161,14 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3", *toys.FOR_OWN_KERNELS])
 def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
-    bench, tmp_path, whole_pass_attention, monkeypatch, kind
+    bench, tmp_path, varlen_attention, monkeypatch, kind
 ):
     if kind in toys.FOR_OWN_KERNELS and not HAS_GPU:
         as_on_hopper(monkeypatch.setattr)
     precision = "bf16" if HAS_GPU else "fp32"
     job = bench.job(kind, tmp_path, precision=precision, activation_checkpointing=True)
-    spec = Spec.from_job(job)
     # The loop gives the adapter its first values.
-    network = Loop(spec, TorchEngine(spec, DEVICE)).engine.network.train()
+    network = Loop(job, TorchEngine(job, DEVICE)).engine.network.train()
     (batch,) = pack(Samples(bench.samples / "train"), range(9), 999)
     hidden = network.model.embed_tokens(batch.tokens.to(DEVICE)).requires_grad_()
     rotation = network.model.rotary_emb(hidden, batch.positions.to(DEVICE))
@@ -180,8 +180,8 @@ def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        bounds = attention.boundaries(batch.to(DEVICE), varlen=True)
-        network.blocks[-1](hidden, attention_mask=None, position_embeddings=rotation, **bounds)
+        boundaries = attention.boundaries(batch.to(DEVICE), varlen=True)
+        network.blocks[-1](hidden, attention_mask=None, position_embeddings=rotation, **boundaries)
     for angles in rotation:
         kept.pop(angles.data_ptr(), None)
     assert [x.shape for x in kept.values()] == [hidden.shape[1:]] * 2
@@ -189,7 +189,7 @@ def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
 
 @pytest.mark.parametrize(("kind", "compiles"), [("llama", True), ("deepseek_v3", False)])
 def test_fp8_compute_gives_nearly_the_references_gradients(
-    bench, tmp_path, whole_pass_attention, kind, compiles
+    bench, tmp_path, varlen_attention, kind, compiles
 ):
     settings = {"fp8_compute": True, "precision": "bf16", "compile": compiles, "max_steps": 1}
     recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, **settings))
@@ -206,12 +206,12 @@ def test_fp8_compute_gives_nearly_the_references_gradients(
 def test_recomputation_leaves_out_the_experts_down_projection(bench, tmp_path, monkeypatch):
     job = bench.job("qwen3_moe", tmp_path, activation_checkpointing=True, tokens_per_pass=999)
     engine, calls, real = (
-        TorchEngine(Spec.from_job(job), torch.device("cpu")),
+        TorchEngine(job, torch.device("cpu")),
         [],
         StackedLinear.frozen,
     )
     monkeypatch.setattr(StackedLinear, "frozen", lambda *x: calls.append(x[0]) or real(*x))
-    Loop(Spec.from_job(job), engine).backward(1)
+    Loop(job, engine).forward_backward(1)
     experts = engine.network.blocks[0].mlp.experts
     assert (calls.count(experts.up_proj), calls.count(experts.down_proj)) == (2, 1)
 
@@ -219,11 +219,11 @@ def test_recomputation_leaves_out_the_experts_down_projection(bench, tmp_path, m
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "dense-first", "deepseek_v2", "deepseek_v3"])
 def test_the_sizes_worked_out_from_the_config_are_the_real_ones(bench, tmp_path, kind):
     job = toys.make_job(bench.model(kind), bench.samples, tmp_path, frozen_weights="bf16")
-    engine = TorchEngine(Spec.from_job(job), torch.device("cpu"))
-    model = Anatomy(json.loads((bench.model(kind) / "config.json").read_text()))
+    engine = TorchEngine(job, torch.device("cpu"))
+    model = ModelStructure(json.loads((bench.model(kind) / "config.json").read_text()))
     matrices = [matrix for layer in model.layers for matrix in layer.matrices]
     weights = [p for name, p in engine.network.named_parameters() if "_proj" in name]
     frozen = sum(p.numel() for p in weights if not p.requires_grad)
     assert sum(m.copies * m.values for m in matrices) == frozen
     trained = sum(factor.parameter.numel() for factor in engine.factors)
-    assert model.adapter_values(["all-linear"], 4) == trained
+    assert model.adapter_values(job.lora) == trained

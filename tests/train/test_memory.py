@@ -6,17 +6,16 @@ import pytest
 from train import toys
 
 from benchmarks.model_sizes import LLAMA_8B
-from snaketune.models.anatomy import Anatomy
-from snaketune.train.memory import GIB, USABLE_SHARE, Fit, Memory
-from snaketune.train.spec import Spec
+from snaketune.models.structure import ModelStructure
+from snaketune.train.memory.estimate import GIB, USABLE_SHARE, Fit, MemoryEstimate
 
 
 def memory(dropout=0.0, **train):
     settings = {"tokens_per_pass": None, "samples_per_step": 64} | train
     lora = {"rank": 16, "dropout": dropout}
     job = toys.make_job(Path(), Path(), Path(), precision="bf16", lora=lora, **settings)
-    return Memory(
-        Spec.from_job(job), Anatomy(LLAMA_8B), is_fp8=False, is_compiled=True, is_hopper=True
+    return MemoryEstimate(
+        job, ModelStructure(LLAMA_8B), is_fp8=False, is_compiled=True, is_hopper=True
     )
 
 

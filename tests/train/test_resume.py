@@ -25,8 +25,7 @@ def fail(job, fault, step, rank, ranks, packages=None):
     """Run a job into a fault, and return the message that its user would see."""
     logs = job.state / "logs"
     logs.mkdir(parents=True, exist_ok=True)
-    job.write(job.state / "job.json")
-    program = [Path(__file__).with_name("faulty.py"), job.state / "job.json", fault, step, rank]
+    program = [Path(__file__).with_name("faulty.py"), job.write(), fault, step, rank]
     with pytest.raises(UserError) as error:
         launch_ranks(list(map(str, program)), 1, ranks, 1, logs, packages)
     return str(error.value)
@@ -130,8 +129,7 @@ def test_sigterm_saves_the_step_that_it_interrupts(bench, tmp_path, monkeypatch)
 def test_sigterm_to_one_rank_stops_them_all_after_the_same_step(bench, tmp_path):
     job = bench.job("llama", tmp_path)
     (logs := job.state / "logs").mkdir(parents=True)
-    job.write(job.state / "job.json")
-    program = [Path(__file__).with_name("faulty.py"), job.state / "job.json", "term", 3, 1]
+    program = [Path(__file__).with_name("faulty.py"), job.write(), "term", 3, 1]
     launch_ranks(list(map(str, program)), 1, 2, 1, logs)
     assert kept(tmp_path) == ["step-3"]
 

@@ -12,15 +12,14 @@ from snaketune.config.loading import load_config
 from snaketune.data.samples import Samples, SampleWriter
 from snaketune.errors import UserError
 from snaketune.pipeline.layout import check_layout
-from snaketune.train.groups import Groups
+from snaketune.train.kernels.groups import ExpertGroups
 from snaketune.train.packing import pack
 from snaketune.train.schedule import Schedule
-from snaketune.train.spec import Spec
 
 
 def schedule(samples, **train):
     job = toys.make_job(Path(), Path(), Path(), **{"max_steps": None} | train)
-    return Schedule(Spec.from_job(job), samples)
+    return Schedule(job, samples)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,9 @@ def test_the_rate_warms_up_and_falls_along_a_cosine():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_passes(tmp_path, seed):
+def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_batches(
+    tmp_path, seed
+):
     random = np.random.default_rng(seed)
     count, ranks, next_token, trained = random.integers(1, 30), random.integers(1, 9), 1, []
     with SampleWriter(tmp_path) as writer:
@@ -64,10 +65,10 @@ def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_pas
             writer.add(tokens, mask)
             next_token, trained = next_token + length, [*trained, *tokens[mask]]
     shares = [pack(Samples(tmp_path), range(count), 40, r, ranks) for r in range(ranks)]
-    passes = [batch for share in shares for batch in share]
+    micro_batches = [batch for share in shares for batch in share]
     assert len(set(map(len, shares))) == 1
-    assert sorted(torch.cat([batch.targets for batch in passes]).tolist()) == trained
-    for batch in passes:
+    assert sorted(torch.cat([batch.targets for batch in micro_batches]).tolist()) == trained
+    for batch in micro_batches:
         assert sum(batch.lengths) <= 40 or len(batch.lengths) == 1
         assert torch.equal(batch.tokens[0, batch.predictors] + 1, batch.targets)
 
@@ -75,7 +76,7 @@ def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_pas
 @pytest.mark.parametrize(("outputs", "inputs"), [(16, 32), (3, 32), (16, 5)])
 def test_the_grouped_matmul_equals_the_loop_with_idle_experts_and_odd_ranks(outputs, inputs):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    groups = Groups(torch.tensor([0, 5, 0, 18, 0], device=device))
+    groups = ExpertGroups(torch.tensor([0, 5, 0, 18, 0], device=device))
     x = torch.randn(23, inputs, device=device).bfloat16().requires_grad_()
     matrices = torch.randn(5, outputs, inputs, device=device).bfloat16().requires_grad_()
     results = []

@@ -46,6 +46,8 @@ CONFIGS = {
     "gpt2": {"vocab_size": 101, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 1}
     | {"bos_token_id": 0, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "gemma2": SHAPE | {"head_dim": 8, "sliding_window": 5},
+    "granite": SHAPE | {"logits_scaling": 4.0, "residual_multiplier": 0.5},
+    "mistral": SHAPE | {"sliding_window": 5},
     # Its positions come from the attention mask, so packed samples would see each other.
     "bloom": {"vocab_size": 101, "hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
@@ -113,6 +115,6 @@ def make_job(model, samples, output, start=None, packages=None, **settings):
         settings["lora"] = {"start_from": str(start)} | settings.get("lora", {})
     config = load_config(config_values(**settings))
     inputs = {"model": model, "train": samples / "train", "validation": samples / "validation"}
-    inputs |= {name: path for name, path in {"start": start, "packages": packages}.items() if path}
-    given = {name: Local(path, "") for name, path in inputs.items() if name != "packages"}
-    return Train.configured(config, **given).as_job(Job(inputs, output, output / "state"))
+    inputs |= {"start": start} if start else {}
+    stage = Train.configured(config, **{role: Local(path, "") for role, path in inputs.items()})
+    return stage.in_job(Job({"packages": packages} if packages else {}, output, output / "state"))

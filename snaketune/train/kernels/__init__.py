@@ -1,1 +1,1 @@
-"""Triton kernels. Imported only on a GPU. Each has a plain form in the folder above."""
+"""Low-level operators. All but groups.py need Triton, so they are imported where they run."""

@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from snaketune.train.kernels.tiles import find_tile, slot_count
 
 
-class _Tiling(NamedTuple):
+class _AttentionTiling(NamedTuple):
     own: int
     """The rows whose result one program writes."""
     other: int
@@ -28,55 +28,67 @@ class _Tiling(NamedTuple):
 
 
 # By whether keys have a rest. Chosen by timing on an H200.
-_FORWARD = {False: _Tiling(64, 64, 4, 3), True: _Tiling(64, 64, 4, 2)}
-_QUERIES = {False: _Tiling(64, 64, 4, 2), True: _Tiling(64, 32, 4, 3)}
-_KEYS = {False: _Tiling(64, 32, 4, 3), True: _Tiling(64, 32, 4, 3)}
+_FORWARD = {False: _AttentionTiling(64, 64, 4, 3), True: _AttentionTiling(64, 64, 4, 2)}
+_QUERIES = {False: _AttentionTiling(64, 64, 4, 2), True: _AttentionTiling(64, 32, 4, 3)}
+_KEYS = {False: _AttentionTiling(64, 32, 4, 3), True: _AttentionTiling(64, 32, 4, 3)}
 
 
+@torch.library.custom_op("snaketune::attention", mutates_args=())
 def forward(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bounds: torch.Tensor, scale: float
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cu_seqlens: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the base-2 logarithm of each softmax's sum, as (heads, tokens)."""
-    output = q.new_empty(*q.shape[:2], v.shape[2])
-    normalisers = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-    launch = _Launch(q, v, bounds, scale)
-    launch(_attend, _FORWARD, q.shape[1], [q], [k, v], output, normalisers)
-    return output, normalisers
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    output, lses = _new_outputs(q, k, v)
+    launch = _Launch(q, v, cu_seqlens, scale)
+    launch(_attend, _FORWARD, q.shape[1], [q], [k, v], output, lses)
+    return output, lses
 
 
-def backward(
-    slope: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    output: torch.Tensor,
-    normalisers: torch.Tensor,
-    bounds: torch.Tensor,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    of_q, of_k, of_v, means = (torch.empty_like(x) for x in (q, k, v, normalisers))
-    launch = _Launch(q, v, bounds, scale)
-    launch(
-        _attend_queries, _QUERIES, q.shape[1], [q, slope], [k, v], output, normalisers, means, of_q
-    )
-    launch(_attend_keys, _KEYS, k.shape[1], [k, v], [q, slope], normalisers, means, of_k, of_v)
-    return of_q, of_k, of_v
+@torch.library.custom_op("snaketune::attention_backward", mutates_args=())
+def backward(tensors: list[torch.Tensor], scale: float) -> list[torch.Tensor]:
+    grad, q, k, v, cu_seqlens, output, lses = (x.contiguous() for x in tensors)
+    grad_q, grad_k, grad_v, deltas = (torch.empty_like(x) for x in (q, k, v, lses))
+    launch = _Launch(q, v, cu_seqlens, scale)
+    launch(_attend_queries, _QUERIES, q.shape[1], [q, grad], [k, v], output, lses, deltas, grad_q)
+    launch(_attend_keys, _KEYS, k.shape[1], [k, v], [q, grad], lses, deltas, grad_k, grad_v)
+    return [grad_q, grad_k, grad_v]
+
+
+def _new_outputs(q: Any, k: Any, v: Any, *rest: Any) -> Any:
+    tokens, heads, _ = q.shape
+    return q.new_empty(tokens, heads, v.shape[2]), q.new_empty(heads, tokens, dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors, *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, grad_output: torch.Tensor, _: Any) -> Any:
+    return *backward([grad_output, *ctx.saved_tensors], ctx.scale), None, None
+
+
+forward.register_fake(_new_outputs)
+forward.register_autograd(_gradients, setup_context=_save)
+backward.register_fake(lambda tensors, scale: [x.new_empty(x.shape) for x in tensors[1:4]])
 
 
 class _Launch:
-    def __init__(self, q: torch.Tensor, v: torch.Tensor, bounds: torch.Tensor, scale: float):
+    def __init__(self, q: torch.Tensor, v: torch.Tensor, cu_seqlens: torch.Tensor, scale: float):
         self._main, self._rest = v.shape[2], q.shape[2] - v.shape[2]
-        self._tokens, self._samples = len(q), len(bounds) - 1
-        self._shared = (bounds, self._samples, len(q), scale, scale * math.log2(math.e))
+        self._tokens, self._samples = len(q), len(cu_seqlens) - 1
+        self._shared = (cu_seqlens, self._samples, len(q), scale, scale * math.log2(math.e))
         self._heads = (q.shape[1], v.shape[1])
-        # A pass starts with its longest samples, so taking heads in bands starts the longest
+        # A micro-batch starts with its longest samples, so taking heads in bands starts the longest
         # programs first. Without grouped queries, that would push the keys out of the cache.
         self._band = v.shape[1] if q.shape[1] > v.shape[1] else 1
 
     def __call__(
         self,
         kernel: Any,
-        tilings: dict[bool, _Tiling],
+        tilings: dict[bool, _AttentionTiling],
         heads: int,
         own: list[torch.Tensor],
         other: list[torch.Tensor],
@@ -112,8 +124,8 @@ def _attend(
     ks,
     vs,
     output,
-    normalisers,
-    bounds,
+    lses,
+    cu_seqlens,
     samples,
     tokens,
     scale,
@@ -125,7 +137,7 @@ def _attend(
     own: tl.constexpr,
     other: tl.constexpr,
 ):
-    _, start, first, end = find_tile(bounds, samples, tl.program_id(1), own)
+    _, start, first, end = find_tile(cu_seqlens, samples, tl.program_id(1), own)
     if first >= end:
         return
     head, rows = _head(), first + tl.arange(0, own)
@@ -133,36 +145,36 @@ def _attend(
     q = qs.load([first, head * (main + rest)])
     if rest:
         q_rest = q_rests.load([first, head * (main + rest) + main])
-    largest, total = tl.full([own], -math.inf, tl.float32), tl.zeros([own], tl.float32)
-    mixed = tl.zeros([own, main], tl.float32)
+    row_max, total = tl.full([own], -math.inf, tl.float32), tl.zeros([own], tl.float32)
+    out = tl.zeros([own, main], tl.float32)
     for at in range(start, tl.minimum(first + own, end), other):
         scores = tl.dot(q, ks.load([at, key_head * (main + rest)]).T)
         if rest:
             scores = tl.dot(q_rest, k_rests.load([at, key_head * (main + rest) + main]).T, scores)
         if at + other > first:
             scores = tl.where(rows[:, None] >= at + tl.arange(0, other), scores, -math.inf)
-        raised = tl.maximum(largest, tl.max(scores, 1) * scale_log2)
-        shares, fading = tl.exp2(scores * scale_log2 - raised[:, None]), tl.exp2(largest - raised)
-        largest, total = raised, total * fading + tl.sum(shares, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+        probs, rescale = tl.exp2(scores * scale_log2 - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, total = new_max, total * rescale + tl.sum(probs, 1)
         v = vs.load([at, key_head * main])
-        mixed = tl.dot(shares.to(v.dtype), v, mixed * fading[:, None])
-    tl.store(normalisers + head * tokens + rows, largest + tl.log2(total), rows < end)
-    _store(output + head * main, heads * main, rows, end, mixed * (1 / total)[:, None])
+        out = tl.dot(probs.to(v.dtype), v, out * rescale[:, None])
+    tl.store(lses + head * tokens + rows, row_max + tl.log2(total), rows < end)
+    _store(output + head * main, heads * main, rows, end, out * (1 / total)[:, None])
 
 
 @_kernel
 def _attend_queries(
     q_rests,
     qs,
-    slopes,
+    grad_outputs,
     k_rests,
     ks,
     vs,
     output,
-    normalisers,
-    means,
-    of_qs,
-    bounds,
+    lses,
+    deltas,
+    grad_qs,
+    cu_seqlens,
     samples,
     tokens,
     scale,
@@ -174,40 +186,40 @@ def _attend_queries(
     own: tl.constexpr,
     other: tl.constexpr,
 ):
-    """The queries' gradient, and `means`: each one's shares' gradients, weighted by the shares."""
-    _, start, first, end = find_tile(bounds, samples, tl.program_id(1), own)
+    """The queries' gradient, and `deltas`: each row's sum of output times grad_output."""
+    _, start, first, end = find_tile(cu_seqlens, samples, tl.program_id(1), own)
     if first >= end:
         return
     head, rows = _head(), first + tl.arange(0, own)
     key_head = head // (heads // key_heads)
     places = _places(output + head * main, heads * main, rows, main)
-    mixed = tl.load(places, rows[:, None] < end, 0)
-    normaliser = tl.load(normalisers + head * tokens + rows, rows < end, math.inf)
-    q, slope = qs.load([first, head * (main + rest)]), slopes.load([first, head * main])
-    mean = tl.sum(mixed.to(tl.float32) * slope.to(tl.float32), 1)
-    tl.store(means + head * tokens + rows, mean, rows < end)
-    of_q = tl.zeros([own, main], tl.float32)
+    out = tl.load(places, rows[:, None] < end, 0)
+    lse = tl.load(lses + head * tokens + rows, rows < end, math.inf)
+    q, grad_output = qs.load([first, head * (main + rest)]), grad_outputs.load([first, head * main])
+    delta = tl.sum(out.to(tl.float32) * grad_output.to(tl.float32), 1)
+    tl.store(deltas + head * tokens + rows, delta, rows < end)
+    grad_q = tl.zeros([own, main], tl.float32)
     if rest:
         q_rest = q_rests.load([first, head * (main + rest) + main])
-        of_rest = tl.zeros([own, rest], tl.float32)
+        grad_rest = tl.zeros([own, rest], tl.float32)
     for at in range(start, tl.minimum(first + own, end), other):
         k = ks.load([at, key_head * (main + rest)])
         scores = tl.dot(q, k.T)
         if rest:
             k_rest = k_rests.load([at, key_head * (main + rest) + main])
             scores = tl.dot(q_rest, k_rest.T, scores)
-        of_shares = tl.dot(slope, vs.load([at, key_head * main]).T)
-        shares = tl.exp2(scores * scale_log2 - normaliser[:, None])
+        grad_probs = tl.dot(grad_output, vs.load([at, key_head * main]).T)
+        probs = tl.exp2(scores * scale_log2 - lse[:, None])
         if at + other > first:
-            shares = tl.where(rows[:, None] >= at + tl.arange(0, other), shares, 0)
-        of_scores = (shares * (of_shares - mean[:, None])).to(k.dtype)
-        of_q = tl.dot(of_scores, k, of_q)
+            probs = tl.where(rows[:, None] >= at + tl.arange(0, other), probs, 0)
+        grad_scores = (probs * (grad_probs - delta[:, None])).to(k.dtype)
+        grad_q = tl.dot(grad_scores, k, grad_q)
         if rest:
-            of_rest = tl.dot(of_scores, k_rest, of_rest)
-    of_qs += head * (main + rest)
-    _store(of_qs, heads * (main + rest), rows, end, of_q * scale)
+            grad_rest = tl.dot(grad_scores, k_rest, grad_rest)
+    grad_qs += head * (main + rest)
+    _store(grad_qs, heads * (main + rest), rows, end, grad_q * scale)
     if rest:
-        _store(of_qs + main, heads * (main + rest), rows, end, of_rest * scale)
+        _store(grad_qs + main, heads * (main + rest), rows, end, grad_rest * scale)
 
 
 @_kernel
@@ -217,12 +229,12 @@ def _attend_keys(
     vs,
     q_rests,
     qs,
-    slopes,
-    normalisers,
-    means,
-    of_ks,
-    of_vs,
-    bounds,
+    grad_outputs,
+    lses,
+    deltas,
+    grad_ks,
+    grad_vs,
+    cu_seqlens,
     samples,
     tokens,
     scale,
@@ -235,40 +247,40 @@ def _attend_keys(
     other: tl.constexpr,
 ):
     """The keys' and the values' gradients, summed over their group of query heads."""
-    _, _, first, end = find_tile(bounds, samples, tl.program_id(1), own)
+    _, _, first, end = find_tile(cu_seqlens, samples, tl.program_id(1), own)
     if first >= end:
         return
     key_head, rows = _head(), first + tl.arange(0, own)
     k, v = ks.load([first, key_head * (main + rest)]), vs.load([first, key_head * main])
-    of_k, of_v = tl.zeros([own, main], tl.float32), tl.zeros([own, main], tl.float32)
+    grad_k, grad_v = tl.zeros([own, main], tl.float32), tl.zeros([own, main], tl.float32)
     if rest:
         k_rest = k_rests.load([first, key_head * (main + rest) + main])
-        of_rest = tl.zeros([own, rest], tl.float32)
+        grad_rest = tl.zeros([own, rest], tl.float32)
     group: tl.constexpr = heads // key_heads
     for turn in range(tl.cdiv(end - first, other) * group):
         head, at = key_head * group + turn % group, first + turn // group * other
         queries = at + tl.arange(0, other)
-        # The next sample's queries get shares of zero.
-        normaliser = tl.load(normalisers + head * tokens + queries, queries < end, math.inf)
-        mean = tl.load(means + head * tokens + queries, queries < end, 0)
-        q, slope = qs.load([at, head * (main + rest)]), slopes.load([at, head * main])
+        # The next sample's queries get probabilities of zero.
+        lse = tl.load(lses + head * tokens + queries, queries < end, math.inf)
+        delta = tl.load(deltas + head * tokens + queries, queries < end, 0)
+        q, grad_output = qs.load([at, head * (main + rest)]), grad_outputs.load([at, head * main])
         scores = tl.dot(k, q.T)
         if rest:
             q_rest = q_rests.load([at, head * (main + rest) + main])
             scores = tl.dot(k_rest, q_rest.T, scores)
-        of_shares = tl.dot(v, slope.T)
-        shares = tl.exp2(scores * scale_log2 - normaliser[None, :])
-        shares = tl.where(rows[:, None] <= queries, shares, 0)
-        of_v = tl.dot(shares.to(q.dtype), slope, of_v)
-        of_scores = (shares * (of_shares - mean[None, :])).to(q.dtype)
-        of_k = tl.dot(of_scores, q, of_k)
+        grad_probs = tl.dot(v, grad_output.T)
+        probs = tl.exp2(scores * scale_log2 - lse[None, :])
+        probs = tl.where(rows[:, None] <= queries, probs, 0)
+        grad_v = tl.dot(probs.to(q.dtype), grad_output, grad_v)
+        grad_scores = (probs * (grad_probs - delta[None, :])).to(q.dtype)
+        grad_k = tl.dot(grad_scores, q, grad_k)
         if rest:
-            of_rest = tl.dot(of_scores, q_rest, of_rest)
-    _store(of_vs + key_head * main, key_heads * main, rows, end, of_v)
-    of_ks += key_head * (main + rest)
-    _store(of_ks, key_heads * (main + rest), rows, end, of_k * scale)
+            grad_rest = tl.dot(grad_scores, q_rest, grad_rest)
+    _store(grad_vs + key_head * main, key_heads * main, rows, end, grad_v)
+    grad_ks += key_head * (main + rest)
+    _store(grad_ks, key_heads * (main + rest), rows, end, grad_k * scale)
     if rest:
-        _store(of_ks + main, key_heads * (main + rest), rows, end, of_rest * scale)
+        _store(grad_ks + main, key_heads * (main + rest), rows, end, grad_rest * scale)
 
 
 @triton.jit

@@ -4,6 +4,7 @@
 # mypy: allow-untyped-defs
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -28,6 +29,7 @@ def transposed(codes: torch.Tensor) -> torch.Tensor:
     return result
 
 
+@torch.library.custom_op("snaketune::quantise", mutates_args=())
 def quantise(
     x: torch.Tensor,
     factors: torch.Tensor | None,
@@ -36,11 +38,19 @@ def quantise(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows, columns = x.shape
     copies, padded = 1 if places is None else places.shape[1], triton.next_power_of_2(columns)
-    codes = x.new_empty(rows * copies, columns, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(rows * copies, 1, dtype=torch.float32)
-    arguments = (x, factors, choices, places, codes, scales, columns, padded, copies)
+    codes, scales = _new_outputs(x, factors, choices, places)
+    arguments = (x.contiguous(), factors, choices, places, codes, scales, columns, padded, copies)
     _quantise[(rows,)](*arguments, num_warps=min(16, max(4, padded // 2048)))
     return codes, scales
+
+
+def _new_outputs(x: Any, factors: Any, choices: Any, places: Any) -> Any:
+    rows = x.shape[0] if places is None else places.numel()
+    codes = x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn)
+    return codes, x.new_empty(rows, 1, dtype=torch.float32)
+
+
+quantise.register_fake(_new_outputs)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Cut runs of rows (samples, or experts' shares) into tiles, with no table and no wait for the GPU.
 
-Run n owns the slots from `bounds[n] // size + n` on. That is enough for it, and leaves one spare
+Run n owns the slots from `offsets[n] // size + n` on. That is enough for it, and leaves one spare
 at most.
 """
 
@@ -16,7 +16,7 @@ def slot_count(rows: int, runs: int, size: int) -> int:
 
 
 @triton.jit
-def find_tile(bounds, runs, slot, size: tl.constexpr):
+def find_tile(offsets, runs, slot, size: tl.constexpr):
     """The run's number, its start, the tile's first row and the run's end.
 
     A spare slot's first row is not before that end.
@@ -24,7 +24,7 @@ def find_tile(bounds, runs, slot, size: tl.constexpr):
     run, beyond = 0, runs
     while beyond - run > 1:
         middle = (run + beyond) // 2
-        is_reached = tl.load(bounds + middle) // size + middle <= slot
+        is_reached = tl.load(offsets + middle) // size + middle <= slot
         run, beyond = tl.where(is_reached, middle, run), tl.where(is_reached, beyond, middle)
-    start = tl.load(bounds + run)
-    return run, start, start + (slot - run - start // size) * size, tl.load(bounds + run + 1)
+    start = tl.load(offsets + run)
+    return run, start, start + (slot - run - start // size) * size, tl.load(offsets + run + 1)

@@ -1,5 +1,0 @@
-"""The `colossalai` engine. It runs only with envs/colossalai.txt first on the path."""
-
-from snaketune.train.colossal.stand_ins import replace_unused_imports
-
-replace_unused_imports()

@@ -1,0 +1,86 @@
+"""torch.compile for functions of packed rows. Uncompiled, each function is its own plain path."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from snaketune.errors import UserError
+from snaketune.train.torch_private import allow_recompiles, mark_rows_dynamic, tree_leaves
+
+log = logging.getLogger(__name__)
+
+# Fewer rows run uncompiled: sizes 0 and 1 would each get a graph, and kernels are tuned for the
+# first size that they see, which on an idle rank would be two tokens.
+MIN_ROWS = 16
+_is_on = False
+
+
+def should_compile(asked: bool | None, by_default: bool, device: torch.device) -> bool:
+    if not (by_default if asked is None else asked):
+        return False
+    missing = _missing_tool(device)
+    if missing and asked:
+        raise UserError(f"train.compile needs {missing}. Install it, or leave train.compile out.")
+    if missing:
+        log.warning("Training runs uncompiled, and so slower: compiling needs %s", missing)
+    return not missing
+
+
+def _missing_tool(device: torch.device) -> str | None:
+    variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
+    if not any(shutil.which(name) for name in (os.environ.get(variable, ""), *names)):
+        return f"a compiler ({' or '.join(names)})"
+    return "Triton" if device.type == "cuda" and not find_spec("triton") else None
+
+
+def set_compiling(is_on: bool) -> None:
+    global _is_on
+    _is_on = is_on
+    if is_on:
+        # One function serves every kind of layer, with and without gradients and recomputation.
+        allow_recompiles(64)
+
+
+def uses_triton(x: torch.Tensor) -> bool:
+    return _is_on and x.is_cuda
+
+
+def has_own_kernels(x: torch.Tensor) -> bool:
+    """Whether those of our kernels that are tuned for Hopper can take this input."""
+    return _is_on and x.dtype == torch.bfloat16 and is_hopper(x.device) and x.numel() > 0
+
+
+def has_bf16_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's varlen attention and grouped matmul run here."""
+    return dtype == torch.bfloat16 and _nvidia_generation(device) >= 8
+
+
+def is_hopper(device: torch.device) -> bool:
+    return _nvidia_generation(device) == 9
+
+
+def _nvidia_generation(device: torch.device) -> int:
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return torch.cuda.get_device_properties(device).major if is_nvidia else 0
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile once for any first dimension of its tensor arguments. Other sizes are fixed."""
+    fast = cache(lambda: torch.compile(function, dynamic=False))
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        if not _is_on or len(tensors[0]) < MIN_ROWS:
+            return function(*arguments)
+        for tensor in tensors:
+            mark_rows_dynamic(tensor)
+        return fast()(*arguments)
+
+    return call

@@ -1,0 +1,110 @@
+"""What the loop asks of an engine, and the parts that both engines do alike."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.distributed as dist
+
+from snaketune.models.structure import structure_of
+from snaketune.train.distributed import Group, all_reduce, rank_in, size_of
+from snaketune.train.memory.estimate import Fit
+from snaketune.train.methods.adapter import AdaptedLayers, LoraFactor, factors
+from snaketune.train.packing import MicroBatch
+from snaketune.train.stages import TrainJob
+from snaketune.train.torch_private import foreach_mul_, foreach_norm
+from snaketune.weights.checkpoint import Checkpoint
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Engine(ABC):
+    """A subclass builds its part of the model, sets these fields, and calls `create_optimiser`."""
+
+    layers: AdaptedLayers
+    data_group: Group
+    """The ranks that hold the same layers, each with samples of its own."""
+    replica_group: Group
+    """Those of them that also hold the same experts."""
+    fit: Fit
+    min_micro_batches: int = 1
+
+    def __init__(self, job: TrainJob, device: torch.device, checkpoint: Checkpoint | None) -> None:
+        self.job, self.device = job, device
+        self.checkpoint = checkpoint or Checkpoint(job.model.path)
+        self.structure = structure_of(self.checkpoint.config)
+
+    def create_optimiser(self, model: torch.nn.Module) -> None:
+        settings, self.factors = self.job.settings, list(factors(model))
+        self.optimiser = torch.optim.AdamW(
+            [{"params": [factor.parameter for factor in self.factors]}],
+            lr=settings.lr,
+            betas=settings.betas,
+            weight_decay=settings.weight_decay,
+            fused=self.device.type == "cuda",
+        )
+
+    @abstractmethod
+    def forward_backward(self, batches: list[MicroBatch], trained_tokens: int) -> torch.Tensor:
+        """Leave the gradients of the step's mean loss. Returns this rank's share of the sum."""
+
+    @abstractmethod
+    def evaluate(self, batches: list[MicroBatch]) -> torch.Tensor:
+        """This rank's share of the summed loss, without dropout."""
+
+    def gradient(self, factor: LoraFactor) -> torch.Tensor:
+        assert factor.parameter.grad is not None
+        return factor.parameter.grad
+
+    def gradient_norm(self) -> float:
+        """Over the whole adapter, with each tensor counted once."""
+        squares = torch.zeros((), dtype=torch.float64, device=self.device)
+        if gradients := [self.gradient(factor) for factor in self.owned_factors()]:
+            squares += torch.stack(foreach_norm(gradients)).double().square().sum()
+        return all_reduce(squares, self.device) ** 0.5
+
+    def step(self, lr: float, gradient_scale: float) -> None:
+        if gradient_scale != 1:
+            foreach_mul_([self.gradient(factor) for factor in self.factors], gradient_scale)
+        self.optimiser.param_groups[0]["lr"] = lr
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+
+    def state(self, factor: LoraFactor) -> list[torch.Tensor]:
+        """The whole fp32 value and its two moments. Every rank calls this for each factor."""
+        moments = self.optimiser.state[factor.parameter]
+        return [factor.parameter.detach(), *(moments[name] for name in MOMENTS)]
+
+    def restore(self, factor: LoraFactor, tensors: list[torch.Tensor], step: int) -> None:
+        """Set what `state` gave after `step` steps; before the first, the value alone."""
+        restore_parameter(self.optimiser, factor.parameter, tensors, step)
+
+    def copies(self, factor: LoraFactor) -> Group:
+        """The ranks that hold the same factor."""
+        return self.replica_group if factor.is_expert else self.data_group
+
+    def owned_factors(self) -> list[LoraFactor]:
+        """Those that this rank is the first to hold, and so counts and saves."""
+        return [factor for factor in self.factors if rank_in(self.copies(factor)) == 0]
+
+    def sum_gradients(self) -> None:
+        """An expert's gradient is summed over its replicas only: other ranks hold other experts."""
+        for is_expert, group in ((False, self.data_group), (True, self.replica_group)):
+            gradients = [self.gradient(f) for f in self.factors if f.is_expert == is_expert]
+            if gradients and size_of(group) > 1:
+                flat = torch.cat([gradient.flatten() for gradient in gradients])
+                dist.all_reduce(flat, group=group)
+                pieces = flat.split([gradient.numel() for gradient in gradients])
+                for gradient, piece in zip(gradients, pieces, strict=True):
+                    gradient.copy_(piece.view_as(gradient))
+
+
+@torch.no_grad()
+def restore_parameter(
+    optimiser: torch.optim.Optimizer, target: torch.Tensor, tensors: list[torch.Tensor], step: int
+) -> None:
+    value, *moments = tensors
+    target.copy_(value)
+    if moments:
+        placed = (moment.to(target.device, copy=True) for moment in moments)
+        optimiser.state[target] = dict(zip(MOMENTS, placed, strict=True))
+        optimiser.state[target]["step"] = torch.tensor(float(step), device=target.device)

@@ -1,0 +1,123 @@
+"""The `torch` engine: data parallel, FSDP2 and expert parallel, in any combination.
+
+Ranks are neighbours within a shard group and within an expert group, so both stay inside a node
+when they fit one. FSDP shards only the frozen weights. The adapter is small, so each rank keeps
+whole what it uses, and its gradients are summed once a step.
+"""
+
+import math
+import os
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from snaketune.devices import DTYPES
+from snaketune.train.compiling import set_compiling, should_compile
+from snaketune.train.distributed import size_of, world
+from snaketune.train.engines.base import Engine
+from snaketune.train.formats import choose_format
+from snaketune.train.memory.estimate import Fit
+from snaketune.train.memory.fitting import fit_to_device
+from snaketune.train.model.attention import has_varlen_kernel
+from snaketune.train.model.blocks import run_in_halves
+from snaketune.train.model.building import build_network, hold_in_format, place_weights
+from snaketune.train.model.experts import Experts
+from snaketune.train.model.network import PackedDecoder, recompute_blocks
+from snaketune.train.packing import MicroBatch
+from snaketune.train.stages import TrainJob
+from snaketune.train.torch_private import use_expandable_segments
+from snaketune.weights.checkpoint import Checkpoint
+
+
+class TorchEngine(Engine):
+    def __init__(
+        self, job: TrainJob, device: torch.device, checkpoint: Checkpoint | None = None
+    ) -> None:
+        super().__init__(job, device, checkpoint)
+        _avoid_fragmentation(device)
+        self.data_group = self.replica_group = world()
+        expert_group = None
+        if job.settings.parallel.experts > 1:
+            mesh = self._mesh(job.settings.parallel.experts)
+            self.replica_group, expert_group = mesh.get_group("outer"), mesh.get_group("inner")
+
+        self.network, self.layers = build_network(job, self.checkpoint, expert_group)
+        self._choose_paths(job)
+        if job.uses_fsdp:
+            self._shard(job)
+        weight_format = choose_format(job, self.checkpoint.is_fp8)
+        if weight_format and isinstance(self.network, PackedDecoder):
+            hold_in_format(self.network, self.checkpoint, device, weight_format)
+        place_weights(self.network, self.checkpoint, device, job.settings.offload_parameters)
+        self.create_optimiser(self.network.named)
+
+    def forward_backward(self, batches: list[MicroBatch], trained_tokens: int) -> torch.Tensor:
+        self.network.train()
+        summed = torch.zeros((), dtype=torch.float64, device=self.device)
+        for batch in batches:
+            loss = self.network(batch)
+            (loss / trained_tokens).backward()
+            summed += loss.detach()
+        for factor in self.factors:
+            # A layer that no token reached, in a model that skips idle experts.
+            if factor.parameter.grad is None:
+                factor.parameter.grad = torch.zeros_like(factor.parameter)
+        self.sum_gradients()
+        return summed
+
+    @torch.no_grad()
+    def evaluate(self, batches: list[MicroBatch]) -> torch.Tensor:
+        self.network.eval()
+        return torch.stack([self.network(batch) for batch in batches]).double().sum()
+
+    def _choose_paths(self, job: TrainJob) -> None:
+        network, device, offloads = self.network, self.device, job.settings.offload_activations
+        is_compiled = False
+        if isinstance(network, PackedDecoder):
+            dtype = DTYPES[job.precision]
+            network.uses_varlen = has_varlen_kernel(network.model.config, device, dtype)
+            is_compiled = should_compile(job.settings.compile, network.uses_varlen, device)
+        set_compiling(is_compiled)
+        fit = fit_to_device(job, self.checkpoint, device, len(network.blocks), is_compiled)
+        self.fit = fit if network.can_pack else Fit(0, fit.recomputed_layers)
+        by_halves = 0
+        if isinstance(network, PackedDecoder):
+            # Offloading wraps whole blocks: a compiled half would send its weights to the host too.
+            by_halves = 0 if offloads else fit.recomputed_layers
+            run_in_halves(network, by_halves)
+        recompute_blocks(network, fit.recomputed_layers - by_halves, offloads)
+
+    def _mesh(self, *sizes: int) -> DeviceMesh:
+        """All ranks as (outer, inner) or (outer, middle, inner), given all sizes but the first."""
+        names = ("outer", "middle", "inner") if len(sizes) == 2 else ("outer", "inner")
+        outer = size_of(world()) // math.prod(sizes)
+        return init_device_mesh(self.device.type, (outer, *sizes), mesh_dim_names=names)
+
+    def _shard(self, job: TrainJob) -> None:
+        shard, experts = job.settings.parallel.shard, job.settings.parallel.experts
+        policy = OffloadPolicy()
+        if job.settings.offload_parameters:
+            policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        adapter = {parameter for parameter in self.network.parameters() if parameter.requires_grad}
+
+        def shard_over(module: nn.Module, mesh: DeviceMesh) -> None:
+            fully_shard(module, mesh=mesh, offload_policy=policy, ignored_params=adapter)
+
+        if experts > 1:
+            # Each rank's experts are sharded among the ranks of its group that hold the same ones.
+            holders = self._mesh(max(1, shard // experts), experts)["middle"]
+            for module in list(self.network.modules()):
+                if isinstance(module, Experts):
+                    shard_over(module, holders)
+        group = self._mesh(shard)["inner"]
+        for module in [*self.network.blocks, self.network]:
+            shard_over(module, group)
+
+
+def _avoid_fragmentation(device: torch.device) -> None:
+    """Micro-batches and routing vary in size, which would leave the allocator unusable blocks."""
+    is_users_choice = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if device.type == "cuda" and torch.version.cuda and not is_users_choice:
+        use_expandable_segments()

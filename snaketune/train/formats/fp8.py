@@ -1,0 +1,158 @@
+"""Frozen weights that stay in fp8, and the two ways to multiply by them."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+from snaketune.errors import UserError
+from snaketune.train.compiling import has_own_kernels, is_hopper, uses_triton
+from snaketune.train.formats.base import FrozenWeight, LowRank
+from snaketune.train.kernels.groups import ExpertGroups, copies
+from snaketune.train.torch_private import scaled_grouped_mm, scaled_mm
+from snaketune.weights.checkpoint import Checkpoint
+from snaketune.weights.tensors.floats import FP8_MAX
+
+FP8 = torch.float8_e4m3fn
+_WIDEST_ROW = 2**15
+# The scaled matmul takes no other sizes.
+_ALIGNMENT = 16
+_SCALED: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+
+
+class Fp8Blocks(FrozenWeight):
+    """As published. It is dequantised for each use, to the very bf16 that the cast writes."""
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, names: list[str], device: torch.device) -> Any:
+        block, *others = {checkpoint.block(name) for name in names}
+        if others or block is None:
+            return None
+        pairs = ([x.to(device) for x in checkpoint.read_fp8(name)] for name in names)
+        codes, scales = map(torch.stack, zip(*pairs, strict=True))
+        return cls(codes.view(FP8), scales, block)
+
+    def decode(self) -> torch.Tensor:
+        (rows, columns), (height, width) = self.shape[-2:], self.block
+        if uses_triton(self.data):
+            from snaketune.train.kernels import fp8 as kernels
+
+            return kernels.dequantise(self.data, self.scales, height, width)
+        scales = self.scales.repeat_interleave(height, dim=-2)[..., :rows, :]
+        scales = scales.repeat_interleave(width, dim=-1)[..., :columns]
+        return (self.data.float() * scales).bfloat16()
+
+
+class Fp8Compute(Fp8Blocks):
+    """With one scale for each row. The other operand is rounded to fp8 too."""
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, names: list[str], device: torch.device) -> Any:
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+            raise UserError(
+                "train.fp8_compute needs a GPU with fp8 units, and "
+                f"{torch.cuda.get_device_name(device)} has none. Leave it out."
+            )
+        outputs, inputs = checkpoint.shape(names[0])
+        if outputs % _ALIGNMENT or inputs % _ALIGNMENT:
+            return Fp8Blocks.read(checkpoint, names, device)
+        codes, scales = zip(*(quantise(checkpoint.read(n).to(device)) for n in names), strict=True)
+        stacked = torch.stack([matrix.view(torch.uint8) for matrix in codes])
+        return cls(stacked.view(FP8), torch.stack(scales), (1, inputs))
+
+    def prepare(self, x: torch.Tensor, places: torch.Tensor | None = None) -> Any:
+        return _quantise_operand(x, places=places)
+
+    def forward(self, x: torch.Tensor, prepared: Any, update: LowRank) -> torch.Tensor:
+        return _scaled_sum(*prepared, self.data, self.scales, *update)
+
+    @staticmethod
+    def backward(grad_outputs: list[torch.Tensor], weights: Any, update: LowRank) -> torch.Tensor:
+        terms = []
+        for grad_output, weight in zip(grad_outputs, weights, strict=True):
+            # The weight's scales now lie along the sum, so they move into the other operand.
+            codes, scales = _quantise_operand(grad_output, weight.scales.t())
+            ones = scales.new_ones(weight.shape[1], 1)
+            terms.append(_scaled_sum(codes, scales, _transposed(weight.data), ones, *update))
+            update = (None, None)
+        return sum(terms[1:], terms[0])
+
+    def grouped_forward(self, x: torch.Tensor, prepared: Any, groups: ExpertGroups) -> torch.Tensor:
+        codes, scales = prepared or self.prepare(x)
+        return _scaled_groups(codes, scales, self.data, self.scales[..., 0], groups)
+
+    def grouped_backward(self, grad_output: torch.Tensor, groups: ExpertGroups) -> torch.Tensor:
+        experts = torch.repeat_interleave(groups.counts, output_size=len(grad_output))
+        codes, scales = _quantise_operand(grad_output, self.scales[..., 0], experts)
+        ones = self.scales.new_ones(len(self.data), self.shape[2])
+        return _scaled_groups(codes, scales, _transposed(self.data), ones, groups)
+
+
+def quantise(x: torch.Tensor, factors: Any = None, choices: Any = None, places: Any = None) -> Any:
+    """Codes, and a column of scales.
+
+    Each row is first multiplied by `factors`, or by the row of them that `choices` names. With
+    `places`, it is rounded once and copied to each of its places.
+    """
+    if factors is not None:
+        x = x * (factors if choices is None else factors[choices])
+    exact = x.float()
+    scales = (exact.abs().amax(dim=-1, keepdim=True) / FP8_MAX).clamp(min=1e-30)
+    codes = (exact / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    if places is None:
+        return codes, scales
+    return copies(places, codes.view(torch.uint8)).view(FP8), copies(places, scales)
+
+
+def _quantise_operand(x: Any, factors: Any = None, choices: Any = None, places: Any = None) -> Any:
+    if not has_own_kernels(x) or x.shape[1] > _WIDEST_ROW:
+        return quantise(x, factors, choices, places)
+    from snaketune.train.kernels import fp8 as kernels
+
+    return kernels.quantise(x, factors, choices, places)
+
+
+def _scaled_product(x: Any, x_scales: Any, codes: Any, scales: Any) -> torch.Tensor:
+    if not (x.is_cuda and len(x)):
+        return (linear(x.float(), codes.float()) * x_scales * scales.T).bfloat16()
+    return scaled_mm(x, codes.T, x_scales, scales.view(1, -1), **_SCALED)
+
+
+def _scaled_groups(x: Any, x_scales: Any, codes: Any, scales: Any, groups: ExpertGroups) -> Any:
+    # The grouped kernel exists only for Hopper.
+    if len(x) and is_hopper(x.device):
+        return scaled_grouped_mm(x, codes.mT, x_scales[:, 0], scales, groups.ends, **_SCALED)
+    runs = zip(x.split(groups.sizes), x_scales.split(groups.sizes), codes, scales, strict=True)
+    return torch.cat([_scaled_product(rows, s.clone(), m, w[:, None]) for rows, s, m, w in runs])
+
+
+# Operators, because the compiler would undo the adding in place and keep the transposed weight.
+@torch.library.custom_op("snaketune::scaled_sum", mutates_args=())
+def _scaled_sum(
+    x: torch.Tensor,
+    x_scales: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    narrow: torch.Tensor | None,
+    wide: torch.Tensor | None,
+) -> torch.Tensor:
+    total = _scaled_product(x, x_scales, codes, scales)
+    return total if narrow is None or wide is None else total.addmm_(narrow, wide)
+
+
+@_scaled_sum.register_fake
+def _(x: Any, x_scales: Any, codes: Any, *rest: Any) -> Any:
+    return x.new_empty(x.shape[0], codes.shape[0], dtype=torch.bfloat16)
+
+
+@torch.library.custom_op("snaketune::transposed", mutates_args=())
+def _transposed(codes: torch.Tensor) -> torch.Tensor:
+    """The scaled matmul wants both operands contiguous along the sum, and R1 fits only once."""
+    if uses_triton(codes):
+        from snaketune.train.kernels import fp8 as kernels
+
+        return kernels.transposed(codes)
+    return codes.mT.clone(memory_format=torch.contiguous_format)
+
+
+_transposed.register_fake(lambda codes: codes.new_empty(codes.mT.shape))

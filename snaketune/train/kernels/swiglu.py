@@ -1,0 +1,243 @@
+"""SwiGLU together with the halves of the three low-rank updates that touch its wide tensors.
+
+Each wide tensor then crosses memory once in each direction. Rows come in runs, each with factors
+of its own. Sums across programs go through partial results, so that they repeat exactly.
+"""
+
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from snaketune.train.kernels.tiles import find_tile, slot_count
+
+# Chosen by timing on an H200.
+_HEIGHT, _BREADTH, _STAGES = tl.constexpr(64), tl.constexpr(64), tl.constexpr(3)
+# How far one program goes: along the columns forwards, and along the rows backwards.
+_REACH = tl.constexpr(1024)
+
+
+@torch.library.custom_op("snaketune::swiglu", mutates_args=())
+def forward(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    narrow: torch.Tensor,
+    factors: torch.Tensor,
+    weights: torch.Tensor | None,
+    offsets: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """SwiGLU's result, and that result times the down projection's A.
+
+    `narrow` is the input times the gate's and the up projection's A, side by side. `factors` has,
+    for each run, their two B and the down projection's A, each as (width, rank).
+    """
+    gate, up, *rest = _contiguous(gate, up, narrow, factors, weights)
+    rows, (runs, _, width, rank) = len(gate), factors.shape
+    inner, parts = torch.empty_like(gate), triton.cdiv(width, _REACH.value)
+    narrowed = gate.new_empty(parts, rows, rank, dtype=torch.float32)
+    _swiglu[parts, slot_count(rows, runs, _HEIGHT.value)](
+        *(gate, up, *rest, offsets, inner, narrowed, runs, rows), **_constants(width, rank)
+    )
+    return inner, narrowed.sum(0).to(gate.dtype)
+
+
+@torch.library.custom_op("snaketune::swiglu_backward", mutates_args=())
+def backward(
+    grad_outputs: list[torch.Tensor], inputs: list[torch.Tensor | None]
+) -> list[torch.Tensor]:
+    gate, up, narrow, factors, weights, offsets = _contiguous(*inputs)
+    rows, (runs, _, width, rank) = len(gate), factors.shape
+    strips, slots = triton.cdiv(width, _BREADTH.value), slot_count(rows, runs, _REACH.value)
+    grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
+    owners = offsets.new_empty(slots)
+    # In fp32, these partial sums would add a fifth to the kernel's traffic.
+    grad_narrow = narrow.new_empty(strips, *narrow.shape)
+    grad_factors = gate.new_empty(slots, factors[0].numel(), dtype=torch.float32)
+    grad_weights = gate.new_empty(strips, rows, 1, dtype=torch.float32)
+    _swiglu_backward[strips, slots](
+        *_contiguous(*grad_outputs),
+        *(gate, up, narrow, factors, weights, offsets),
+        *(grad_gate, grad_up, grad_narrow, grad_factors, grad_weights, owners, runs, rows),
+        **_constants(width, rank),
+    )
+    is_owner = owners == torch.arange(runs, device=owners.device)[:, None]
+    grad_factors = (is_owner.float() @ grad_factors).view_as(factors)
+    gradients = [grad_gate, grad_up, grad_narrow.sum(0), grad_factors.to(factors.dtype)]
+    return gradients if weights is None else [*gradients, grad_weights.sum(0).to(weights.dtype)]
+
+
+@forward.register_fake
+def _(gate: Any, up: Any, narrow: Any, factors: Any, *rest: Any) -> Any:
+    return gate.new_empty(gate.shape), gate.new_empty(gate.shape[0], factors.shape[-1])
+
+
+@backward.register_fake
+def _(grad_outputs: Any, inputs: Any) -> Any:
+    return [x.new_empty(x.shape) for x in inputs[:-1] if x is not None]
+
+
+def _gradients(ctx: Any, *grad_outputs: torch.Tensor) -> Any:
+    gradients = backward(list(grad_outputs), list(ctx.saved_tensors))
+    return *gradients, *[None] * (6 - len(gradients))
+
+
+forward.register_autograd(
+    _gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
+def _contiguous(*tensors: torch.Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _constants(width: int, rank: int) -> dict[str, Any]:
+    # The matrix units take no side under 16.
+    return {"width": width, "rank": rank, "padded": max(16, triton.next_power_of_2(rank))}
+
+
+_kernel = triton.jit(do_not_specialize=["runs", "count"])
+
+
+@_kernel
+def _swiglu(
+    gates,
+    ups,
+    narrow,
+    factors,
+    weights,
+    offsets,
+    inners,
+    narrowed,
+    runs,
+    count,
+    width: tl.constexpr,
+    rank: tl.constexpr,
+    padded: tl.constexpr,
+):
+    run, _, first, end = find_tile(offsets, runs, tl.program_id(1), _HEIGHT)
+    if first >= end:
+        return
+    part, rows = tl.program_id(0), first + tl.arange(0, _HEIGHT)
+    for_gate = _load_thin(narrow, 2 * rank, rows, end, rank, padded)
+    for_up = _load_thin(narrow + rank, 2 * rank, rows, end, rank, padded)
+    if weights is not None:
+        weight = tl.load(weights + rows, rows < end, 0).to(tl.float32)[:, None]
+    factors += run * 3 * width * rank
+    total = tl.zeros([_HEIGHT, padded], tl.float32)
+    last = tl.minimum(part * _REACH + _REACH, width)
+    for at in tl.range(part * _REACH, last, _BREADTH, num_stages=_STAGES):
+        columns = tl.multiple_of(at, _BREADTH) + tl.arange(0, _BREADTH)
+        gate_b, up_b, down_a = _load_factors(factors, columns, width, rank, padded)
+        places = rows[:, None].to(tl.int64) * width + columns
+        inside = (rows[:, None] < end) & (columns < width)
+        gate = _updated(gates + places, inside, for_gate, gate_b)
+        inner = gate * _sigmoid(gate) * _updated(ups + places, inside, for_up, up_b)
+        if weights is not None:
+            inner *= weight
+        inner = inner.to(down_a.dtype)
+        tl.store(inners + places, inner, inside)
+        total = tl.dot(inner, down_a, total)
+    _store_thin(narrowed + part.to(tl.int64) * count * rank, rank, rows, end, rank, total)
+
+
+@_kernel
+def _swiglu_backward(
+    grad_inners,
+    grad_narrowed,
+    gates,
+    ups,
+    narrow,
+    factors,
+    weights,
+    offsets,
+    grad_gates,
+    grad_ups,
+    grad_narrow,
+    grad_factors,
+    grad_weights,
+    owners,
+    runs,
+    count,
+    width: tl.constexpr,
+    rank: tl.constexpr,
+    padded: tl.constexpr,
+):
+    strip, slot = tl.program_id(0), tl.program_id(1)
+    run, _, first, end = find_tile(offsets, runs, slot, _REACH)
+    tl.store(owners + slot, run)
+    columns = strip * _BREADTH + tl.arange(0, _BREADTH)
+    factors += run * 3 * width * rank
+    gate_b, up_b, down_a = _load_factors(factors, columns, width, rank, padded)
+    grad_gate_b = tl.zeros([_BREADTH, padded], tl.float32)
+    grad_up_b, grad_down_a = tl.zeros_like(grad_gate_b), tl.zeros_like(grad_gate_b)
+    grad_narrow += strip.to(tl.int64) * count * 2 * rank
+    for at in tl.range(first, tl.minimum(first + _REACH, end), _HEIGHT, num_stages=_STAGES):
+        rows = at + tl.arange(0, _HEIGHT)
+        for_gate = _load_thin(narrow, 2 * rank, rows, end, rank, padded)
+        for_up = _load_thin(narrow + rank, 2 * rank, rows, end, rank, padded)
+        from_down = _load_thin(grad_narrowed, rank, rows, end, rank, padded)
+        places = rows[:, None].to(tl.int64) * width + columns
+        inside = (rows[:, None] < end) & (columns < width)
+        gate = _updated(gates + places, inside, for_gate, gate_b)
+        up = _updated(ups + places, inside, for_up, up_b)
+        grad = _updated(grad_inners + places, inside, from_down, down_a)
+        sigmoid = _sigmoid(gate)
+        active = gate * sigmoid
+        inner = active * up
+        if weights is not None:
+            tl.store(grad_weights + strip * count + rows, tl.sum(grad * inner, 1), rows < end)
+            weight = tl.load(weights + rows, rows < end, 0).to(tl.float32)[:, None]
+            grad, inner = grad * weight, inner * weight
+        grad_gate = (grad * up * (sigmoid + active * (1 - sigmoid))).to(gate_b.dtype)
+        grad_up = (grad * active).to(up_b.dtype)
+        tl.store(grad_gates + places, grad_gate, inside)
+        tl.store(grad_ups + places, grad_up, inside)
+        _store_thin(grad_narrow, 2 * rank, rows, end, rank, tl.dot(grad_gate, gate_b))
+        _store_thin(grad_narrow + rank, 2 * rank, rows, end, rank, tl.dot(grad_up, up_b))
+        grad_gate_b = tl.dot(grad_gate.T, for_gate, grad_gate_b)
+        grad_up_b = tl.dot(grad_up.T, for_up, grad_up_b)
+        grad_down_a = tl.dot(inner.to(down_a.dtype).T, from_down, grad_down_a)
+    grad_factors += slot.to(tl.int64) * 3 * width * rank
+    _store_thin(grad_factors, rank, columns, width, rank, grad_gate_b)
+    _store_thin(grad_factors + width * rank, rank, columns, width, rank, grad_up_b)
+    _store_thin(grad_factors + 2 * width * rank, rank, columns, width, rank, grad_down_a)
+
+
+@triton.jit
+def _sigmoid(x):
+    # The GPU has an instruction for this root, and none for a division.
+    denominator = 1 + tl.exp2(x * -1.4426950408889634)
+    return tl.rsqrt(denominator * denominator)
+
+
+@triton.jit
+def _updated(places, inside, narrow, factor):
+    return tl.dot(narrow, factor.T, tl.load(places, inside, 0).to(tl.float32))
+
+
+@triton.jit
+def _load_factors(factors, columns, width: tl.constexpr, rank: tl.constexpr, padded: tl.constexpr):
+    return (
+        _load_thin(factors, rank, columns, width, rank, padded),
+        _load_thin(factors + width * rank, rank, columns, width, rank, padded),
+        _load_thin(factors + 2 * width * rank, rank, columns, width, rank, padded),
+    )
+
+
+@triton.jit
+def _load_thin(base, stride: tl.constexpr, rows, end, rank: tl.constexpr, padded: tl.constexpr):
+    columns = tl.arange(0, padded)
+    inside = (rows[:, None] < end) & (columns < rank)
+    return tl.load(base + rows[:, None] * stride + columns, inside, 0)
+
+
+@triton.jit
+def _store_thin(base, stride: tl.constexpr, rows, end, rank: tl.constexpr, tile):
+    columns = tl.arange(0, tile.shape[1])
+    tl.store(
+        base + rows[:, None] * stride + columns, tile, (rows[:, None] < end) & (columns < rank)
+    )

@@ -1,0 +1,146 @@
+"""An estimate of one GPU's memory, and the micro-batch size and recomputation that follow from it.
+
+It imports no torch, so `snaketune plan` gives the same answer as the engine.
+"""
+
+import math
+from dataclasses import dataclass
+
+from snaketune.config.training import LoraConfig
+from snaketune.models.structure import Layer, Matrix, ModelStructure
+from snaketune.train.formats import choose_format
+from snaketune.train.stages import Train
+
+GIB = 2**30
+LOSS_ROWS = 4224
+# Of micro-batches. Multiples of 33 × 128 rows cut a matmul into whole waves on Hopper's 132 SMs.
+_SIZES = (16896, 12672, 8448, 4224, 2112)
+# The rest is for CUDA and NCCL, fragmentation, and experts that get more than their share.
+USABLE_SHARE = 0.9
+# The value, its gradient and AdamW's two moments, in fp32.
+_ADAPTER_BYTES = 16
+# Uncompiled norms and activation functions also keep their intermediate results.
+_UNCOMPILED_FACTOR = 1.4
+
+
+@dataclass(frozen=True)
+class Fit:
+    tokens_per_pass: int
+    """The size of a micro-batch. 0 gives each sample one of its own."""
+    recomputed_layers: int
+    """The first layers: the last ones' activations are the first to be freed."""
+
+
+def fits_swiglu_kernel(lora: LoraConfig) -> bool:
+    """Its registers would not hold a higher rank's sums."""
+    return lora.rank <= 32 and not lora.dropout
+
+
+class MemoryEstimate:
+    """In bytes, for the rank that needs most, with tokens routed evenly."""
+
+    def __init__(
+        self, stage: Train, model: ModelStructure, is_fp8: bool, is_compiled: bool, is_hopper: bool
+    ) -> None:
+        self._stage, self._model, layout = stage, model, stage.settings.parallel
+        self._value_bytes = 4 if stage.precision == "fp32" else 2
+        self._format = choose_format(stage, is_fp8)
+        self._is_compiled = is_compiled
+        self._has_own_kernels = is_compiled and is_hopper and stage.precision == "bf16"
+        self._layers = model.layers[-math.ceil(len(model.layers) / layout.pipeline) :]
+        matrices = [matrix for layer in self._layers for matrix in layer.matrices]
+        values = (self._held(m) * m.adapter_values(stage.lora) for m in matrices)
+        self.adapter = _ADAPTER_BYTES * sum(values)
+        self.weights = self._weights()
+
+    def peak(self, fit: Fit, longest_sample: int = 0) -> int:
+        fullest = Fit(max(fit.tokens_per_pass, longest_sample), fit.recomputed_layers)
+        return self.weights + self.adapter + self.activations(fullest)
+
+    def activations(self, fit: Fit) -> int:
+        settings, hidden, tokens = self._stage.settings, self._model.hidden, fit.tokens_per_pass
+        # The torch engine recomputes each half of a layer from that half's own input.
+        inputs = 0 if settings.offload_activations else 2 if settings.engine == "torch" else 1
+        kept = fit.recomputed_layers * inputs * hidden
+        kept += sum(sum(self._kept(layer)) for layer in self._layers[fit.recomputed_layers :])
+        # A pipeline's first stage holds a micro-batch for every stage.
+        kept *= settings.parallel.pipeline
+        # One half of a layer, with its gradients.
+        working = 2 * max(max(self._kept(layer)) for layer in self._layers) * tokens
+        if self._format:
+            # The largest weight, decoded.
+            largest = max(self._held(m) * m.values for m in self._layers[-1].matrices)
+            working += largest * (1 if self._is_compiled else 6)
+        if settings.parallel.experts > 1:
+            # The rows that arrive from other ranks, beside their sorted copy.
+            working += sum(m.used * hidden * tokens for m in self._layers[-1].routed[:1])
+        logits = min(tokens, LOSS_ROWS) * self._model.vocabulary * (2 if self._is_compiled else 8)
+        return self._value_bytes * (kept * tokens + max(working, logits + 3 * hidden * tokens))
+
+    def fit(self, card_bytes: float, longest_sample: int, mean_sample: float) -> Fit:
+        """The fastest choice that fits and that the config allows, or else the smallest."""
+        stage, settings, count = self._stage, self._stage.settings, len(self._layers)
+        # Memory for a size that a rank's share of a step cannot fill is better spent on layers.
+        share = mean_sample * settings.samples_per_step / (stage.nodes * stage.ranks_per_node)
+        enough = min((size for size in _SIZES if size >= 1.25 * share), default=_SIZES[0])
+        useful = [size for size in _SIZES if size <= enough]
+        sizes = [settings.tokens_per_pass] if settings.tokens_per_pass else useful
+        recomputes = settings.offload_activations or settings.activation_checkpointing
+        counts = range(count + 1) if recomputes is None else [count if recomputes else 0]
+        choices = [Fit(size, recomputed) for size in sizes for recomputed in counts]
+        for choice in sorted(choices, key=self._relative_time):
+            if self.peak(choice, longest_sample) <= USABLE_SHARE * card_bytes:
+                return choice
+        return choices[-1]
+
+    def _relative_time(self, fit: Fit) -> float:
+        matrices = self._layers[-1].matrices
+        held = sum(self._held(matrix) * matrix.values for matrix in matrices)
+        # Reading a weight takes about as long as multiplying 200 rows by it.
+        reading = 200 * held / sum(matrix.used * matrix.values for matrix in matrices)
+        recomputing = 0.4 * fit.recomputed_layers / len(self._layers)
+        return (1 + recomputing) * (1 + reading / fit.tokens_per_pass)
+
+    def _held(self, matrix: Matrix) -> int:
+        return math.ceil(matrix.copies / self._stage.settings.parallel.experts)
+
+    def _weights(self) -> int:
+        stage, layout = self._stage, self._stage.settings.parallel
+        size = self._format.bytes_per_value if self._format else self._value_bytes
+        ends = self._model.embedding_values * self._value_bytes // min(2, layout.pipeline)
+        whole = [size * sum(self._held(m) * m.values for m in x.matrices) for x in self._layers]
+        if not stage.uses_fsdp:
+            return int(ends + sum(whole))
+        matrices = [matrix for layer in self._layers for matrix in layer.matrices]
+        sharers = {False: layout.shard, True: max(layout.shard, layout.experts)}
+        own = size * sum(m.copies * m.values // sharers[m.copies > 1] for m in matrices)
+        own = 0 if stage.settings.offload_parameters else own + ends // layout.shard
+        # FSDP also gathers the embedding, the head, the layer in use and the next one.
+        return int(own + ends + 2 * max(whole))
+
+    def _kept(self, layer: Layer) -> tuple[int, int]:
+        """The values that a token leaves for the backward pass, in the attention and in the MLP."""
+        model, hidden = self._model, self._model.hidden
+        heads = model.heads + model.key_heads
+        # PyTorch's kernel needs the values and the output as wide as the keys.
+        value_width = model.value_width if self._has_own_kernels else model.key_width
+        attention = 2 * hidden + heads * ((1 + model.norms_heads) * model.key_width + value_width)
+        attention += self._dropped(layer.attention)
+        mlp = 2 * hidden + self._inner(layer.dense, unfused=3) + self._dropped(layer.dense)
+        factor = 1 if self._is_compiled else _UNCOMPILED_FACTOR
+        routed = sum(m.used * hidden for m in layer.routed[:1])
+        routed += self._inner(layer.routed, unfused=5) + self._dropped(layer.routed)
+        return int(factor * attention), int(factor * mlp) + routed
+
+    def _inner(self, mlp: list[Matrix], unfused: int) -> int:
+        """With the updates fused into SwiGLU, only the gate and up products are kept."""
+        lora = self._stage.lora
+        is_adapted = all(matrix.adapter_values(lora) for matrix in mlp)
+        count = 2 if self._has_own_kernels and fits_swiglu_kernel(lora) and is_adapted else unfused
+        return sum(count * matrix.used * matrix.outputs for matrix in mlp[:1])
+
+    def _dropped(self, matrices: list[Matrix]) -> int:
+        """With dropout, each update keeps its own copy of its input, and a mask."""
+        lora = self._stage.lora
+        adapted = (m for m in matrices if lora.dropout and m.adapter_values(lora))
+        return 3 * sum(matrix.used * matrix.inputs for matrix in adapted) // 2

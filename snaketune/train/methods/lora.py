@@ -1,0 +1,54 @@
+"""Low-rank updates beside frozen weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import dropout, linear
+
+from snaketune.config.training import LoraConfig
+from snaketune.train.memory.estimate import fits_swiglu_kernel
+
+
+class LoraUpdate(nn.Module):
+    """`scale × B A`, kept in two factors, for one weight or for a stack of experts' weights."""
+
+    def __init__(self, stack: tuple[int, ...], outputs: int, inputs: int, lora: LoraConfig) -> None:
+        super().__init__()
+        # fp32 whatever the model's precision: in bf16, small steps would round away.
+        self.a = nn.Parameter(torch.empty(*stack, lora.rank, inputs, dtype=torch.float32))
+        self.b = nn.Parameter(torch.empty(*stack, outputs, lora.rank, dtype=torch.float32))
+        self.scale, self.dropout = lora.key()["alpha"] / lora.rank, lora.dropout
+        self.is_fusable = fits_swiglu_kernel(lora)
+
+    def forward(self, x: torch.Tensor, multiply: Any = linear) -> torch.Tensor:
+        x = dropout(x, self.dropout, self.training)
+        return self.widen(multiply(x, self.a.to(x.dtype)), multiply)
+
+    def widen(self, narrow: torch.Tensor, multiply: Any) -> torch.Tensor:
+        return multiply(narrow * self.scale, self.b.to(narrow.dtype))
+
+
+def updates_of_one_input(
+    updates: list[LoraUpdate | None], x: torch.Tensor, multiply: Any
+) -> list[torch.Tensor | None]:
+    """Reads `x` once, and writes its gradient once, unless each update draws its own dropout."""
+    present = [update for update in updates if update is not None]
+    if len(present) < len(updates) or present[0].dropout:
+        return [None if update is None else update(x, multiply) for update in updates]
+    narrow = narrow_together(present, x, multiply).chunk(len(present), dim=-1)
+    return [update.widen(part, multiply) for update, part in zip(present, narrow, strict=True)]
+
+
+def narrow_together(updates: list[LoraUpdate], x: torch.Tensor, multiply: Any) -> torch.Tensor:
+    return multiply(x, torch.cat([update.a for update in updates], dim=-2).to(x.dtype))
+
+
+def adapt_linear(layer: nn.Module, outputs: int, inputs: int, lora: LoraConfig) -> None:
+    """Add an update to a layer in place, so that its weights keep their checkpoint names."""
+    layer.update = LoraUpdate((), outputs, inputs, lora)
+    layer.register_forward_hook(_add_update)
+
+
+def _add_update(layer: Any, arguments: tuple[torch.Tensor, ...], y: torch.Tensor) -> torch.Tensor:
+    return y + layer.update(arguments[0])

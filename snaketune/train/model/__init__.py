@@ -1,0 +1,1 @@
+"""The model as it is trained: transformers' modules, run on packed samples."""

@@ -1,0 +1,40 @@
+"""Every private API of torch that we use. Check each before widening torch's bounds."""
+
+from datetime import timedelta
+
+import torch
+from torch.distributed import distributed_c10d
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+foreach_mul_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
+grouped_mm = torch._grouped_mm
+scaled_mm, scaled_grouped_mm = torch._scaled_mm, torch._scaled_grouped_mm
+
+
+def mark_rows_dynamic(tensor: torch.Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def allow_recompiles(count: int) -> None:
+    torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
+
+
+def use_expandable_segments() -> None:
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def move_own_tensors(module: torch.nn.Module, device: torch.device) -> None:
+    module._apply(lambda tensor: tensor.to(device), recurse=False)
+
+
+def set_collective_timeouts(timeout: timedelta) -> None:
+    for group in distributed_c10d._world.pg_map:
+        distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def flight_record() -> bytes:
+    """This rank's last collectives."""
+    uses_nccl = torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl"
+    dump = "_dump_nccl_trace" if uses_nccl else "_dump_fr_trace"
+    return getattr(torch._C._distributed_c10d, dump)()

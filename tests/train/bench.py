@@ -75,7 +75,9 @@ class Bench:
             theirs = torch.cat([expected.gradients[1][name].flatten() for name in names])
             assert torch.cosine_similarity(ours, theirs, dim=0) > least_cosine
             assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.05)
-        assert losses(output) == pytest.approx(expected.losses, rel=0.02), expected.losses
+        # Step 9 has one sample, and is 1.5% or 2.5% off from one compilation to the next.
+        tolerance = 0.04 if kind == "starved" and compiled else 0.02
+        assert losses(output) == pytest.approx(expected.losses, rel=tolerance), expected.losses
 
 
 def error(found, wanted):

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 
 from snaketune import ROOT
 
@@ -58,6 +59,13 @@ def test_each_part_of_the_library_imports_only_those_below_it():
 def test_the_library_imports_neither_snakemake_nor_what_is_built_on_it():
     above = ("snakemake", "scripts", "rules", "benchmarks", "tests")
     assert [(file, name) for file, _, name in library_imports() if name.startswith(above)] == []
+
+
+def test_no_two_classes_of_the_library_share_a_name():
+    modules = [ast.parse(file.read_bytes()) for file in (ROOT / "snaketune").rglob("*.py")]
+    classes = [node.name for tree in modules for node in tree.body if type(node) is ast.ClassDef]
+    assert len(classes) > 100
+    assert [name for name, count in Counter(classes).items() if count > 1 and name[0] != "_"] == []
 
 
 def test_planning_and_the_commands_for_the_login_node_load_no_torch(tmp_path, no_slurm):

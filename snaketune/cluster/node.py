@@ -15,7 +15,7 @@ from torch.distributed.elastic.multiprocessing import api as processes
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from snaketune.cluster.failures import Failure, node_name
-from snaketune.cluster.stopping import DISMISSAL, STOP_SIGNALS, Stopping, on_stop_signals
+from snaketune.cluster.stopping import ABORT_SIGNAL, STOP_SIGNALS, Stopping, on_stop_signals
 from snaketune.processes import die_with_parent
 
 
@@ -31,7 +31,7 @@ def main() -> None:
     node = os.environ["SLURM_NODEID"] if "--nnodes=1" not in arguments else "0"
     settings = torchrun.parse_args([f"--node-rank={node}", *arguments])
     # torchrun would end a failed rank's peers with SIGTERM, which they take as a call to save.
-    processes._get_default_signal = lambda: DISMISSAL
+    processes._get_default_signal = lambda: ABORT_SIGNAL
     try:
         with on_stop_signals(Stopping(logs).request):
             # Off the main thread torchrun leaves signals alone, and so gives the ranks their time.
@@ -44,7 +44,7 @@ def main() -> None:
         os._exit(130)
     except ChildFailedError as error:
         for rank, failure in error.failures.items():
-            if -failure.exitcode not in (DISMISSAL, *STOP_SIGNALS):
+            if -failure.exitcode not in (ABORT_SIGNAL, *STOP_SIGNALS):
                 _record(rank, failure.exitcode, logs)
         sys.exit(1)
 

@@ -15,7 +15,7 @@ from snaketune.files import write_text
 
 # SIGUSR1 is what `sbatch --signal` is usually told to send.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-DISMISSAL = signal.SIGUSR2
+ABORT_SIGNAL = signal.SIGUSR2
 """Ends a rank at once, because another has failed."""
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from snaketune.cluster.failures import Failure, Kind, SharedError, node_name
-from snaketune.cluster.stopping import DISMISSAL
+from snaketune.cluster.stopping import ABORT_SIGNAL
 from snaketune.command import log_to_stderr
 from snaketune.errors import UserError
 from snaketune.preflight import nccl_log
@@ -74,7 +74,7 @@ def _keep_own_log(path: Path, also_console: bool) -> None:
     log.propagate = False
     faulthandler.enable(file)
     # When one rank fails, torchrun ends the rest. A hung one then shows where it stood.
-    faulthandler.register(DISMISSAL, file, chain=True)
+    faulthandler.register(ABORT_SIGNAL, file, chain=True)
 
 
 def _kind_of(error: Exception) -> Kind:

@@ -28,6 +28,9 @@ class Samples:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def last_tokens(self) -> NDArray[np.int32]:
+        return np.asarray(self._tokens[self._ends - 1])
+
     def __getitem__(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """A copy of a sample's tokens, and which of them are targets. The first never is."""
         end = self._ends[index]

@@ -16,16 +16,19 @@ from snaketune.weights.tensors.weight import Weight
 # As a share of the median distance between the token's row and another. SmolLM2-135M's
 # <|im_end|> is 0.016 from its nearest before chat tuning, and 0.15 after.
 LEAST_DISTANCE = 0.05
-_SAMPLES_READ = 256
 
 
 def check_end_token(model: Path, samples: Samples) -> None:
     """The head stays frozen, so no hidden state can favour a row over its copies."""
-    ends = Counter(int(samples[i][0][-1]) for i in range(min(len(samples), _SAMPLES_READ)))
-    ((token, _),), tie = ends.most_common(1), Tie(Checkpoint(model))
-    head = tie.weights().get(tie.head)
-    if head is None or token >= head.stored.rows:
-        return
+    tie = Tie(Checkpoint(model))
+    if head := tie.weights().get(tie.head):
+        # Conversations end in one token, and plain texts may end in another.
+        for token, _ in Counter(samples.last_tokens().tolist()).most_common(2):
+            if token < head.stored.rows:
+                _refuse_a_copied_row(token, head, model)
+
+
+def _refuse_a_copied_row(token: int, head: Weight, model: Path) -> None:
     distances = distances_from(token, head)
     if twins := int((distances <= LEAST_DISTANCE * np.median(distances)).sum()) - 1:
         raise UserError(

@@ -9,7 +9,7 @@ from data.chat_models import CHATML
 from json_lines import write_rows
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
-from workflow.in_process import write_base_model
+from workflow.in_process import sums, write_base_model
 
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
@@ -58,6 +58,7 @@ def test_generate_stops_where_the_model_was_trained_to(project, has_generation_c
 
 def test_an_end_token_that_was_never_trained_stops_the_run_before_training(project):
     write_base_model(project.model, reserved=61)
+    write_rows(project.folder / "train.jsonl", [{"text": "Plain"}] * 300 + sums(range(8)))
     with pytest.raises(UserError, match=rf"of {project.model} was never trained: 61 .*instruct"):
         project.run()
     assert not list(project.folder.glob("store/train-*/output/*"))

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 WATCHER_VARIABLE = "SNAKETUNE_WATCHER"
 """Names the folder in which `snaketune run` looks for these two files."""
-WATCHED_PLAN, WATCHED_WARNINGS = "plan.json", "warnings.log"
+WATCHED_PLAN, WATCHED_MESSAGES = "plan.json", "messages.log"
 
 
 def run(main: Callable[[], None]) -> None:
@@ -49,7 +49,8 @@ def _is_a_full_disk(error: Exception) -> bool:
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(watched_level: int = logging.WARNING) -> None:
+    """From `watched_level` up, messages also reach `snaketune run`."""
     logger = logging.getLogger("snaketune")
     if logger.handlers:
         return
@@ -60,8 +61,8 @@ def log_to_stderr() -> None:
     logger.addHandler(console)
     # A job may outlive the run that was watched, and its logs.
     if (watcher := os.environ.get(WATCHER_VARIABLE)) and Path(watcher).is_dir():
-        warnings = logging.FileHandler(Path(watcher, WATCHED_WARNINGS), encoding="utf-8")
-        warnings.setLevel(logging.WARNING)
-        logger.addHandler(warnings)
+        messages = logging.FileHandler(Path(watcher, WATCHED_MESSAGES), encoding="utf-8")
+        messages.setLevel(watched_level)
+        logger.addHandler(messages)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False

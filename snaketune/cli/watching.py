@@ -5,6 +5,7 @@ the store, so a Slurm job is followed just as a local one is.
 """
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from snaketune.command import WATCHED_PLAN, WATCHED_WARNINGS
+from snaketune.command import WATCHED_MESSAGES, WATCHED_PLAN
 from snaketune.pipeline.invocation import Invocation
 from snaketune.pipeline.results import closing_lines
 from snaketune.pipeline.status import progress_of
@@ -24,6 +25,7 @@ SECONDS_BETWEEN_LOOKS = 1
 SECONDS_BETWEEN_LINES = 300
 LINES_OF_SNAKEMAKE = 20
 _BAR = "{n}/{total} steps |{bar:15}| {elapsed} {desc}"
+_WHY_A_JOB_ENDED = re.compile(r"^    message: (?!None$)(.+)$", re.MULTILINE)
 
 
 class Watcher:
@@ -32,7 +34,7 @@ class Watcher:
         self.stopped_by = 0
         """The signal that asked the run to stop."""
         self._folder, self._work_folder = folder.absolute(), work_folder
-        self._shown = self.log_file if verbose else self._folder / WATCHED_WARNINGS
+        self._shown = self.log_file if verbose else self._folder / WATCHED_MESSAGES
         self._shown.touch()
         self._relayed = 0
         self._steps: Steps | None = None
@@ -71,8 +73,10 @@ class Watcher:
     def _failure(self) -> list[str]:
         lines = []
         if self._shown != self.log_file and b"error: " not in self._shown.read_bytes():
-            # The error is none of ours: an unknown flag, say, or a job that Slurm ended.
-            lines = self.log_file.read_text(errors="replace").splitlines()[-LINES_OF_SNAKEMAKE:]
+            # No job of ours said why. Slurm ended it, or Snakemake refused a flag.
+            text = self.log_file.read_text(errors="replace")
+            lines = [f"error: {why}" for why in dict.fromkeys(_WHY_A_JOB_ENDED.findall(text))]
+            lines = lines or text.splitlines()[-LINES_OF_SNAKEMAKE:]
         failed = self._steps.failures() if self._steps else []
         return [*lines, *failed, f"Snakemake's log is {os.path.relpath(self.log_file)}"]
 
@@ -107,9 +111,10 @@ class Steps:
 
     def failures(self) -> list[str]:
         return [
-            f"{name} failed. Its log is {self._invocation.log_file(name, attempt['part'])}"
+            f"{name} failed. Its log is {os.path.relpath(product.log_file(attempt['part']))}"
             for name in self._left
-            for attempt in self._product(name).attempts()
+            for product in [self._product(name)]
+            for attempt in product.attempts()
             if (attempt["run"], attempt["outcome"]) == (self.plan.run, "failed")
         ]
 

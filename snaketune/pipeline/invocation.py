@@ -54,7 +54,8 @@ class Invocation:
     @classmethod
     def begin(cls, given: Mapping[str, Any], files: Sequence[Path]) -> Self:
         """In the main process: check the config, lock its sources and compute the keys."""
-        log_to_stderr()
+        # This process says little, and that includes why a Slurm job waits.
+        log_to_stderr(watched_level=logging.INFO)
         assignments = json.loads(os.environ.pop(ASSIGNMENTS_VARIABLE, "[]"))
         with stopping_on_mistakes():
             pipeline = build_runs(work_folder_runs(given, files, assignments), ROOT / "envs")

@@ -6,6 +6,7 @@ import subprocess
 
 import local_cluster
 import pytest
+from commands import snaketune
 from installed import need_slurm
 from workflow.work_folder import WorkFolder
 
@@ -74,3 +75,15 @@ def test_the_colossalai_engine_trains_across_both_nodes(checkout):
     summary = checkout.training_summary()
     assert summary.items() >= {"engine": "colossalai", "ranks": 4}.items()
     assert summary["validation_loss_end"] < summary["validation_loss_start"] - 1
+
+
+def test_snaketune_run_says_why_a_job_ended_that_could_not_say_so_itself(checkout):
+    flags = ["--profile", "slurm", "--configfile", ROOT / "config/tiny-deepseek.yaml"]
+    flags += ["--set", "store=another-store", "--set", "cluster.setup=exit 3"]
+    flags += ["--set", "cluster.stages.download.setup=true"]
+    done = snaketune("run", "cast", *flags, cwd=checkout.path)
+    assert done.returncode == 1
+    assert re.match(r"error: Slurm job \d+ \(cast\) ended as FAILED", done.stderr), done.stderr
+    log = re.search(r"cast failed\. Its log is (\S+)", done.stderr)[1]
+    assert "failed before its work began" in (checkout.path / log).read_text()
+    assert len(done.stderr.splitlines()) < 10

@@ -4,15 +4,17 @@ import argparse
 from pathlib import Path
 
 from snaketune.config.origins import read_yaml
+from snaketune.report.carded_folders import FOLDERS, stop_tokens_of
 from snaketune.report.cards import model_card
 from snaketune.report.findings import read_metrics
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("results", type=Path, help="such as results/NAME")
-    parser.add_argument("kind", choices=["adapter", "merged"])
+    parser.add_argument("kind", choices=FOLDERS)
 
 
 def main(args: argparse.Namespace) -> None:
     metrics = read_metrics(args.results / "metrics.json")
-    print(model_card(args.kind, read_yaml(args.results / "config.yaml")[0], metrics), end="")
+    config = read_yaml(args.results / "config.yaml")[0]
+    print(model_card(args.kind, config, metrics, stop_tokens_of(args.results / "merged")), end="")

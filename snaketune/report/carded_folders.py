@@ -41,10 +41,14 @@ def write_folders(inputs: Mapping[str, Path], config: dict[str, Any], output: Pa
     # The adapter may have been trained under another name for the same weights.
     base = {"base_model_name_or_path": hub_id(config["model"])}
     write_json(output / _SETTINGS, read_json(output / _SETTINGS) | base)
-    generation = output / "merged" / GENERATION_CONFIG
-    stop_tokens = read_json(generation).get("eos_token_id") if generation.exists() else None
+    stop_tokens = stop_tokens_of(output / "merged")
     for folder in FOLDERS:
         write_text(output / folder / CARD, model_card(folder, config, metrics, stop_tokens))
+
+
+def stop_tokens_of(model: Path) -> Any:
+    generation = model / GENERATION_CONFIG
+    return read_json(generation).get("eos_token_id") if generation.exists() else None
 
 
 def known_hashes(inputs: Mapping[str, Path]) -> dict[str, str]:

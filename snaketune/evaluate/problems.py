@@ -13,6 +13,7 @@ from snaketune.evaluate.judge import is_parsable
 from snaketune.evaluate.records import Problem, ProblemSet
 
 _SECONDS_TO_PARSE = 10
+_OR_AS_TEXT = "To compare it letter by letter, put it in \\boxed{}"
 _GIVE_GOLD = "Give it bare in an 'answer' column, after #### or in \\boxed{}"
 
 
@@ -40,6 +41,9 @@ def build_problems(
             source.reject(prompt.row, "no_gold", cause)
         elif doubt := _doubt(gold, prompt, by_prompt.get(prompt.text), distinct):
             source.reject(prompt.row, "no_gold", f"the gold answer {gold[:60]!r} {doubt}")
+        elif not (parsable[gold] or is_boxed(gold, prompt.row.value)):
+            cause = f"math-verify cannot read the gold answer {gold[:60]!r}. {_OR_AS_TEXT}"
+            source.reject(prompt.row, "no_gold", cause)
         elif key in problems:
             source.drop(prompt.row, "duplicate", f"a copy of {problems[key].place}")
         else:

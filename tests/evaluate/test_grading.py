@@ -94,12 +94,12 @@ def test_gold_that_cannot_be_used_is_left_out_only_on_request(tmp_path):
     rows = [
         {"question": "A", "answer": "007"},
         {"problem": "B", "solution": "The claim follows by induction, as was to be shown."},
-        {"question": "C", "answer": r"\frac{1}{"},
+        {"question": "C", "answer": r"\boxed{3-}"},
     ]
     with pytest.raises(UserError, match=r"line 2: no final answer.*skip_bad_rows"):
         problems_of(tmp_path, rows)
     found = problems_of(tmp_path, rows, instruction="Box it.", skip_bad_rows=True)
-    assert [each.gold for each in found.problems] == ["007", r"\frac{1}{"]
+    assert [each.gold for each in found.problems] == ["007", "3-"]
     assert found.problems[0].prompt == "<|start|>user\nA\n\nBox it.<|end|>\n<|start|>assistant\n"
     assert found.source["dropped"] == {"no_gold": 1}
     assert found.source["noted"] == {"gold_compared_as_text": 1}
@@ -109,7 +109,7 @@ def test_gold_that_cannot_be_used_is_left_out_only_on_request(tmp_path):
     "gold",
     [
         *("0,5", "-0,5", "0,125", "1\u00a0234,5", "1.234,56", r"\boxed{2,5}", "2{,}5", "12,5 %"),
-        *("(12)", "02-Jan", "1/2/2026", "N/A", "#DIV/0!", "She has 18 apples in all"),
+        *("(12)", "02-Jan", "1/2/2026", "N/A", "3-", "#DIV/0!", "She has 18 apples in all"),
     ],
 )
 def test_a_gold_that_would_be_misread_stops_the_run(tmp_path, gold):

@@ -27,4 +27,4 @@ include: "rules/results.smk"
 
 rule all:
     input:
-        results,
+        linked_results,

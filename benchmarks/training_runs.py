@@ -68,7 +68,9 @@ class Contender:
             engine: Any = loop.engine
             traits = (engine.checkpoint.is_fp8, True, is_hopper(self.device))
             memory = MemoryEstimate(loop.job, engine.structure, *traits)
-            figures |= vars(engine.fit) | {"predicted_gib": memory.peak(engine.fit) / GIB}
+            figures |= vars(engine.memory_plan) | {
+                "predicted_gib": memory.peak(engine.memory_plan) / GIB
+            }
         else:
             step = self._peer(self.case)
         figures["first_step_seconds"], _ = self._timed(step)

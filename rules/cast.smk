@@ -5,15 +5,16 @@ from snaketune.weights.stages import Cast
 
 
 rule cast:
+    """Asks for cast_shards."""
     input:
-        results,
+        linked_results,
 
 
 rule cast_shards:
     """Write an fp8 model as bf16."""
     input:
         model=role("model", Download),
-        image=prerequisites,
+        first=prerequisites(Image),
     output:
         touch(marker(Cast)),
     log:

@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(str(workflow.current_basedir)).absolute().parent
 sys.path.insert(0, str(ROOT))
 
+from snaketune.images.stages import Image
 from snaketune.pipeline.host import Host
 
 HOST = Host.of(workflow, ROOT, config)
@@ -22,7 +23,8 @@ wildcard_constraints:
     part=r"\d+",
 
 
-def results(wildcards):
+def linked_results(wildcards):
+    """A target's input. The plan holds the steps that it asks for, and results.smk ends them."""
     return scheduled().results_marker()
 
 
@@ -44,9 +46,9 @@ def role(name, *makers):
     return markers
 
 
-def prerequisites(wildcards):
-    """What a job waits for apart from its inputs, such as its image."""
-    return scheduled().markers_before(wildcards.step, None)
+def prerequisites(*makers):
+    """The steps that a job waits for though they are not its inputs, such as its image's."""
+    return role(None, *makers)
 
 
 def steps_of_run(wildcards):

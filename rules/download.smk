@@ -4,8 +4,9 @@ from snaketune.sources.stages import Download, Environment
 
 
 rule download:
+    """Asks for download_files and environment."""
     input:
-        results,
+        linked_results,
 
 
 rule download_files:

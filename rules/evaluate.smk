@@ -8,8 +8,9 @@ from snaketune.weights.stages import Cast, Merge
 
 
 rule evaluate:
+    """Asks for generate, grade, validate and compare."""
     input:
-        results,
+        linked_results,
 
 
 rule generate:
@@ -17,7 +18,7 @@ rule generate:
     input:
         model=role("model", Download, Cast, Merge),
         problems=role("problems", Problems),
-        image=prerequisites,
+        first=prerequisites(Image),
     output:
         touch(marker(Generate)),
     log:
@@ -39,7 +40,7 @@ rule grade:
     input:
         replies=role("replies", Generate),
         problems=role("problems", Problems),
-        image=prerequisites,
+        first=prerequisites(Image),
     output:
         touch(marker(GradeReplies)),
     log:
@@ -61,7 +62,7 @@ rule validate:
     input:
         model=role("model", Merge),
         samples=role("samples", Prepare),
-        image=prerequisites,
+        first=prerequisites(Image),
     output:
         touch(marker(Validate)),
     log:

@@ -1,17 +1,16 @@
 # In: a Dockerfile and the pins, or a registry's image. Out: a .sqsh file that stages run in.
 
-from snaketune.images.stages import Image
-
 
 rule image:
+    """Asks for image_file."""
     input:
-        results,
+        linked_results,
 
 
 rule image_file:
     """Build, import or push an image. A push waits for its build."""
     input:
-        built=prerequisites,
+        first=prerequisites(Image),
     output:
         touch(marker(Image)),
     log:

@@ -6,13 +6,15 @@ from snaketune.weights.stages import CheckpointAdapter, Merge
 
 
 rule merge:
+    """Asks for merge_shards, in the type that `merge.dtype` names."""
     input:
-        results,
+        linked_results,
 
 
 rule export:
+    """Asks for merge_shards, in fp8."""
     input:
-        results,
+        linked_results,
 
 
 rule checkpoint_adapter:
@@ -39,8 +41,8 @@ rule merge_shards:
     input:
         base=role("base", Download),
         adapter=role("adapter", Train, CheckpointAdapter),
-        companions=role("companions"),
-        image=prerequisites,
+        companions=role("companions"),  # a local model's licence and the like
+        first=prerequisites(Image),
     output:
         touch(marker(Merge)),
     log:

@@ -1,17 +1,19 @@
 # In: nothing. Out: figures of the allocation that training would get, measured anew each time.
 
 from snaketune.preflight.stages import CheckAllocation
+from snaketune.sources.stages import Environment
 
 
 rule preflight:
+    """Asks for preflight_checks."""
     input:
-        results,
+        linked_results,
 
 
 rule preflight_checks:
     """Check the GPUs and the network."""
     input:
-        software=prerequisites,
+        first=prerequisites(Image, Environment),
     output:
         touch(marker(CheckAllocation)),
     log:

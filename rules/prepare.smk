@@ -7,8 +7,9 @@ from snaketune.sources.stages import Download
 
 
 rule prepare:
+    """Asks for prepare_samples, problems and overlap."""
     input:
-        results,
+        linked_results,
 
 
 rule prepare_samples:
@@ -16,8 +17,8 @@ rule prepare_samples:
     input:
         tokenizer=role("tokenizer", Download),
         sources=role("sources", Download),
-        set_files=role("set_files", Download),
-        image=prerequisites,
+        set_files=role("set_files", Download),  # evaluation sets, if data.overlap drops them
+        first=prerequisites(Image),
     output:
         touch(marker(Prepare)),
     log:
@@ -39,7 +40,7 @@ rule problems:
     input:
         tokenizer=role("tokenizer", Download),
         problems=role("problems", Download),
-        image=prerequisites,
+        first=prerequisites(Image),
     output:
         touch(marker(Problems)),
     log:
@@ -60,9 +61,9 @@ rule overlap:
     input:
         sources=role("sources", Download),
         set_files=role("set_files", Download),
-        earlier=role("earlier"),
-        decoder=role("decoder", Download),
-        image=prerequisites,
+        earlier=role("earlier"),  # the samples of the runs that this one goes on from
+        decoder=role("decoder", Download),  # the tokenizer that reads those
+        first=prerequisites(Image),
     output:
         touch(marker(Overlap)),
     log:

@@ -7,8 +7,9 @@ from snaketune.weights.stages import Merge
 
 
 rule report:
+    """Asks for report_page, card_folders and sweep_page."""
     input:
-        results,
+        linked_results,
 
 
 rule report_page:

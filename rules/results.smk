@@ -2,6 +2,7 @@
 
 
 rule link_run:
+    """Link one run of a sweep as soon as it ends, since another may yet fail."""
     input:
         steps_of_run,
     output:
@@ -18,6 +19,7 @@ rule link_run:
 
 
 rule link_results:
+    """Link all that the targets asked for."""
     input:
         last_steps,
     output:

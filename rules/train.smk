@@ -1,14 +1,16 @@
 # In: the model and the prepared samples. Out: a PEFT adapter and the training curve.
 
 from snaketune.data.stages import Prepare
-from snaketune.sources.stages import Download
+from snaketune.evaluate.stages import Problems
+from snaketune.sources.stages import Download, Environment
 from snaketune.train.stages import Train
 from snaketune.weights.stages import Cast
 
 
 rule train:
+    """Asks for train_adapter."""
     input:
-        results,
+        linked_results,
 
 
 rule train_adapter:
@@ -17,8 +19,8 @@ rule train_adapter:
         model=role("model", Download, Cast),
         train=role("train", Prepare),
         validation=role("validation", Prepare),
-        start=role("start"),
-        software_and_problems=prerequisites,
+        start=role("start"),  # lora.start_from, a user's adapter
+        first=prerequisites(Image, Environment, Problems),
     output:
         touch(marker(Train)),
     log:

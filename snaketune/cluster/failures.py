@@ -10,9 +10,9 @@ from typing import Literal, Self
 from snaketune.errors import UserError
 from snaketune.files import read_json, write_json
 
-Kind = Literal["crash", "echo", "mistake", "shared"]
-"""An echo only waited for another rank, or lost its connection to one. The last two are the user's
-to fix, and would happen again."""
+Kind = Literal["crash", "secondary", "user_error", "shared"]
+"""A secondary failure only waited for another rank, or lost its connection to one. The last two are
+the user's to fix, and a shared one is the same on every rank."""
 
 
 class SharedError(UserError):
@@ -47,9 +47,9 @@ def forget_failures(logs: Path) -> None:
         path.unlink()
 
 
-def may_pass(logs: Path) -> bool:
+def is_transient(logs: Path) -> bool:
     """Whether another try could end otherwise, as after a killed rank, a hang or a GPU's fault."""
-    return all(failure.kind in ("crash", "echo") for failure in _read(logs))
+    return all(failure.kind in ("crash", "secondary") for failure in _read(logs))
 
 
 def _read(logs: Path) -> list[Failure]:
@@ -61,10 +61,10 @@ def explain(logs: Path, ranks: int, exit_status: int) -> str:
     where = f"Each rank's log is {logs}/rank-N.log."
     if not failures:
         return f"The ranks' launcher ended with status {exit_status}: see its output above. {where}"
-    first = min(failures, key=lambda failure: (failure.kind == "echo", failure.time))
+    first = min(failures, key=lambda failure: (failure.kind == "secondary", failure.time))
     if first.kind == "shared":
         return f"{first.details}\n{where}"
-    if first.kind != "echo":
+    if first.kind != "secondary":
         return f"Rank {first.rank} on {first.host} failed first:\n{first.details}\n{where}"
     silent = sorted(set(range(ranks)) - {failure.rank for failure in failures})
     # Under NCCL the first abort ends the rest before they report, so most may be silent.

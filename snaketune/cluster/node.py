@@ -55,7 +55,7 @@ def _record(rank: int, status: int, logs: Path) -> None:
     # NCCL's watchdog aborts a waiting rank, where gloo raises in it.
     timeouts = [line for line in lines[-200:] if "collective operation timeout" in line]
     if timeouts and status == -signal.SIGABRT:
-        Failure.now(rank, timeouts[-1], "echo").write(logs)
+        Failure.now(rank, timeouts[-1], "secondary").write(logs)
         return
     ending = (
         f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"

@@ -30,9 +30,12 @@ class LoraConfig(Section):
     start_from: NotInKey[Text | None] = None
     """A PEFT adapter's folder to go on from. It supplies `rank`, `alpha` and `targets`."""
 
+    @property
+    def resolved_alpha(self) -> float:
+        return float(self.alpha or 2 * self.rank)
+
     def key(self) -> dict[str, Any]:
-        alpha = float(self.alpha or 2 * self.rank)
-        return super().key() | {"alpha": alpha, "targets": sorted(set(self.targets))}
+        return super().key() | {"alpha": self.resolved_alpha, "targets": sorted(set(self.targets))}
 
 
 class Parallel(Section):

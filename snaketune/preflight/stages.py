@@ -10,7 +10,7 @@ from snaketune.job import Job
 from snaketune.stage import Stage
 
 
-class OnRanks(Stage):
+class DistributedStage(Stage):
     """Work for every rank of training's allocation."""
 
     resources = "train"
@@ -22,7 +22,7 @@ class OnRanks(Stage):
         return True
 
 
-class CheckAllocation(OnRanks):
+class CheckAllocation(DistributedStage):
     """Check the allocation that training would get."""
 
     kind = target = "preflight"

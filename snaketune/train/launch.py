@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 from snaketune.cluster.allocation import Allocation
-from snaketune.cluster.failures import may_pass
+from snaketune.cluster.failures import is_transient
 from snaketune.cluster.launch import launch_ranks
 from snaketune.cluster.stopping import Stopping, on_stop_signals
 from snaketune.data.samples import Samples
@@ -41,7 +41,7 @@ def launch_training(job: TrainJob) -> None:
             with allocation.watched():
                 _run_ranks(job)
         except UserError as error:
-            if _is_in_process(job) or not may_pass(job.logs):
+            if _is_in_process(job) or not is_transient(job.logs):
                 raise
             # Not `stopping.is_requested`: srun also sends SIGTERM when another node has failed.
             if allocation.is_being_taken():

@@ -75,7 +75,8 @@ class Loop:
         norm = self.engine.gradient_norm()
         if not math.isfinite(norm + loss):
             self._give_up(f"At step {step} the loss is {loss} and the gradient's norm {norm}")
-        self.engine.step(lr, min(1.0, self.job.settings.max_grad_norm / (norm + 1e-6)))
+        clipping = min(1.0, self.job.settings.max_grad_norm / (norm + 1e-6))
+        self.engine.step(lr, gradient_scale=clipping)
         speed = throughput.measure(self.engine, self.samples, self.schedule.samples(step), started)
         return {"step": step, "loss": loss, "lr": lr, "grad_norm": norm} | speed
 
@@ -121,7 +122,7 @@ class Loop:
     def _pack(self, samples: Samples, chosen: Sequence[int]) -> list[MicroBatch]:
         engine, group = self.engine, self.engine.data_group
         shares = (rank_in(group), size_of(group), engine.min_micro_batches)
-        return pack(samples, chosen, engine.fit.tokens_per_pass, *shares)
+        return pack(samples, chosen, engine.memory_plan.tokens_per_pass, *shares)
 
     def _on_device(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         return [batch.to(self.engine.device) for batch in micro_batches]

@@ -23,7 +23,7 @@ class MicroBatch:
     """Where each sample starts, and where the last one ends."""
     max_seqlen: int
     """Of the whole data set, so that it changes no compiled graph."""
-    predictors: torch.Tensor
+    logit_positions: torch.Tensor
     """The places whose next token carries loss."""
     targets: torch.Tensor
 
@@ -96,6 +96,6 @@ def _join(samples: Samples, group: list[int], max_seqlen: int) -> MicroBatch:
         lengths=lengths,
         cu_seqlens=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
         max_seqlen=max_seqlen,
-        predictors=torch.from_numpy(trained - 1),
+        logit_positions=torch.from_numpy(trained - 1),
         targets=torch.from_numpy(tokens[trained]),
     )

@@ -13,14 +13,14 @@ from snaketune.errors import UserError
 from snaketune.files import write_json
 from snaketune.job import Job
 from snaketune.models.structure import structure_of
-from snaketune.preflight.stages import OnRanks
+from snaketune.preflight.stages import DistributedStage
 from snaketune.sources.model_files import hub_id
 from snaketune.stage import Sizes, Stage
 from snaketune.store.step import Input
 from snaketune.train.start import resolve_lora
 
 
-class Train(OnRanks):
+class Train(DistributedStage):
     """Train a LoRA adapter on the prepared samples."""
 
     kind = target = "train"

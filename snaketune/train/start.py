@@ -18,7 +18,7 @@ def resolve_lora(config: Config) -> LoraConfig:
     """The `lora` section, with what a starting adapter supplies."""
     lora = config.lora
     if not lora.start_from:
-        return lora.model_copy(update={"alpha": lora.key()["alpha"]})
+        return lora.model_copy(update={"alpha": lora.resolved_alpha})
     file = start_folder(config) / ADAPTER_CONFIG
     theirs = read_json(file)
     if not isinstance(theirs, dict) or theirs.get("peft_type") != "LORA":

@@ -79,10 +79,10 @@ def _keep_own_log(path: Path, also_console: bool) -> None:
 
 def _kind_of(error: Exception) -> Kind:
     if isinstance(error, UserError):
-        return "shared" if isinstance(error, SharedError) else "mistake"
+        return "shared" if isinstance(error, SharedError) else "user_error"
     signs = ("Timed out", "Connection closed", "Connection reset", "remote process exited")
-    is_echo = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    return "echo" if is_echo else "crash"
+    is_secondary = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return "secondary" if is_secondary else "crash"
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from train import toys
 
 from benchmarks.model_sizes import LLAMA_8B
 from snaketune.models.structure import ModelStructure
-from snaketune.train.memory.estimate import GIB, USABLE_SHARE, Fit, MemoryEstimate
+from snaketune.train.memory.estimate import GIB, USABLE_SHARE, MemoryEstimate, MemoryPlan
 
 
 def memory(dropout=0.0, **train):
@@ -20,7 +20,7 @@ def memory(dropout=0.0, **train):
 
 
 def test_the_estimate_stays_near_what_an_h200_measured():
-    assert memory().peak(Fit(16896, 0)) / GIB == pytest.approx(74.0, rel=0.03)
+    assert memory().peak(MemoryPlan(16896, 0)) / GIB == pytest.approx(74.0, rel=0.03)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.05])
@@ -30,18 +30,18 @@ def test_layers_are_recomputed_only_as_far_as_memory_demands(card, dropout):
     fit = estimate.fit(card * GIB, 2048, 700)
     assert estimate.peak(fit) <= USABLE_SHARE * card * GIB
     if fit.recomputed_layers:
-        one_fewer = Fit(fit.tokens_per_pass, fit.recomputed_layers - 1)
+        one_fewer = MemoryPlan(fit.tokens_per_pass, fit.recomputed_layers - 1)
         assert estimate.peak(one_fewer) > USABLE_SHARE * card * GIB
 
 
 def test_dropout_a_long_sample_and_a_small_step_each_change_the_choice():
     usual = memory().fit(80 * GIB, 2048, 700)
-    assert usual == Fit(12672, 0)
+    assert usual == MemoryPlan(12672, 0)
     assert memory(0.05).fit(80 * GIB, 2048, 700).tokens_per_pass < usual.tokens_per_pass
     assert memory().fit(80 * GIB, 32_000, 700).recomputed_layers > 16
-    assert memory(samples_per_step=4).fit(80 * GIB, 2048, 700) == Fit(4224, 0)
+    assert memory(samples_per_step=4).fit(80 * GIB, 2048, 700) == MemoryPlan(4224, 0)
 
 
 def test_what_the_config_sets_is_kept_even_if_it_does_not_fit():
     estimate = memory(tokens_per_pass=9999, activation_checkpointing=False)
-    assert estimate.fit(24 * GIB, 2048, 700) == Fit(9999, 0)
+    assert estimate.fit(24 * GIB, 2048, 700) == MemoryPlan(9999, 0)

@@ -70,7 +70,7 @@ def test_packing_keeps_every_trained_token_once_and_gives_ranks_equally_many_bat
     assert sorted(torch.cat([batch.targets for batch in micro_batches]).tolist()) == trained
     for batch in micro_batches:
         assert sum(batch.lengths) <= 40 or len(batch.lengths) == 1
-        assert torch.equal(batch.tokens[0, batch.predictors] + 1, batch.targets)
+        assert torch.equal(batch.tokens[0, batch.logit_positions] + 1, batch.targets)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(16, 32), (3, 32), (16, 5)])

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from snaketune.models.structure import structure_of
 from snaketune.train.distributed import Group, all_reduce, rank_in, size_of
-from snaketune.train.memory.estimate import Fit
+from snaketune.train.memory.estimate import MemoryPlan
 from snaketune.train.methods.adapter import AdaptedLayers, LoraFactor, factors
 from snaketune.train.packing import MicroBatch
 from snaketune.train.stages import TrainJob
@@ -25,7 +25,7 @@ class Engine(ABC):
     """The ranks that hold the same layers, each with samples of its own."""
     replica_group: Group
     """Those of them that also hold the same experts."""
-    fit: Fit
+    memory_plan: MemoryPlan
     min_micro_batches: int = 1
 
     def __init__(self, job: TrainJob, device: torch.device, checkpoint: Checkpoint | None) -> None:

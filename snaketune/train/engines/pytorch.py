@@ -18,10 +18,10 @@ from snaketune.train.compiling import set_compiling, should_compile
 from snaketune.train.distributed import size_of, world
 from snaketune.train.engines.base import Engine
 from snaketune.train.formats import choose_format
-from snaketune.train.memory.estimate import Fit
+from snaketune.train.memory.estimate import MemoryPlan
 from snaketune.train.memory.fitting import fit_to_device
 from snaketune.train.model.attention import has_varlen_kernel
-from snaketune.train.model.blocks import run_in_halves
+from snaketune.train.model.blocks import split_attention_and_mlp
 from snaketune.train.model.building import build_network, hold_in_format, place_weights
 from snaketune.train.model.experts import Experts
 from snaketune.train.model.network import PackedDecoder, recompute_blocks
@@ -51,7 +51,7 @@ class TorchEngine(Engine):
         if weight_format and isinstance(self.network, PackedDecoder):
             hold_in_format(self.network, self.checkpoint, device, weight_format)
         place_weights(self.network, self.checkpoint, device, job.settings.offload_parameters)
-        self.create_optimiser(self.network.named)
+        self.create_optimiser(self.network.hf_model)
 
     def forward_backward(self, batches: list[MicroBatch], trained_tokens: int) -> torch.Tensor:
         self.network.train()
@@ -81,12 +81,13 @@ class TorchEngine(Engine):
             is_compiled = should_compile(job.settings.compile, network.uses_varlen, device)
         set_compiling(is_compiled)
         fit = fit_to_device(job, self.checkpoint, device, len(network.blocks), is_compiled)
-        self.fit = fit if network.can_pack else Fit(0, fit.recomputed_layers)
+        # With room for no tokens, each sample gets a micro-batch of its own.
+        self.memory_plan = fit if network.can_pack else MemoryPlan(0, fit.recomputed_layers)
         by_halves = 0
         if isinstance(network, PackedDecoder):
             # Offloading wraps whole blocks: a compiled half would send its weights to the host too.
             by_halves = 0 if offloads else fit.recomputed_layers
-            run_in_halves(network, by_halves)
+            split_attention_and_mlp(network, by_halves)
         recompute_blocks(network, fit.recomputed_layers - by_halves, offloads)
 
     def _mesh(self, *sizes: int) -> DeviceMesh:

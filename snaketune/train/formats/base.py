@@ -93,10 +93,10 @@ def _sum_of_products(
     scales: list[torch.Tensor | None],
     blocks: list[int],
     backward: bool,
-    narrow: torch.Tensor | None,
+    low_rank: torch.Tensor | None,
     wide: torch.Tensor | None,
 ) -> torch.Tensor:
-    total: Any = None if narrow is None or wide is None else narrow @ wide
+    total: Any = None if low_rank is None or wide is None else low_rank @ wide
     for n, x in enumerate(xs):
         weight = from_fields(name, data[n], scales[n], blocks[2 * n : 2 * n + 2]).decode()
         weight = weight.to(x.dtype) if backward else weight.to(x.dtype).t()

@@ -133,11 +133,11 @@ def _scaled_sum(
     x_scales: torch.Tensor,
     codes: torch.Tensor,
     scales: torch.Tensor,
-    narrow: torch.Tensor | None,
+    low_rank: torch.Tensor | None,
     wide: torch.Tensor | None,
 ) -> torch.Tensor:
     total = _scaled_product(x, x_scales, codes, scales)
-    return total if narrow is None or wide is None else total.addmm_(narrow, wide)
+    return total if low_rank is None or wide is None else total.addmm_(low_rank, wide)
 
 
 @_scaled_sum.register_fake

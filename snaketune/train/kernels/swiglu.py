@@ -25,53 +25,53 @@ _REACH = tl.constexpr(1024)
 def forward(
     gate: torch.Tensor,
     up: torch.Tensor,
-    narrow: torch.Tensor,
+    low_rank: torch.Tensor,
     factors: torch.Tensor,
     weights: torch.Tensor | None,
     offsets: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """SwiGLU's result, and that result times the down projection's A.
 
-    `narrow` is the input times the gate's and the up projection's A, side by side. `factors` has,
+    `low_rank` is the input times the gate's and the up projection's A, side by side. `factors` has,
     for each run, their two B and the down projection's A, each as (width, rank).
     """
-    gate, up, *rest = _contiguous(gate, up, narrow, factors, weights)
+    gate, up, *rest = _contiguous(gate, up, low_rank, factors, weights)
     rows, (runs, _, width, rank) = len(gate), factors.shape
     inner, parts = torch.empty_like(gate), triton.cdiv(width, _REACH.value)
-    narrowed = gate.new_empty(parts, rows, rank, dtype=torch.float32)
+    down_low_rank = gate.new_empty(parts, rows, rank, dtype=torch.float32)
     _swiglu[parts, slot_count(rows, runs, _HEIGHT.value)](
-        *(gate, up, *rest, offsets, inner, narrowed, runs, rows), **_constants(width, rank)
+        *(gate, up, *rest, offsets, inner, down_low_rank, runs, rows), **_constants(width, rank)
     )
-    return inner, narrowed.sum(0).to(gate.dtype)
+    return inner, down_low_rank.sum(0).to(gate.dtype)
 
 
 @torch.library.custom_op("snaketune::swiglu_backward", mutates_args=())
 def backward(
     grad_outputs: list[torch.Tensor], inputs: list[torch.Tensor | None]
 ) -> list[torch.Tensor]:
-    gate, up, narrow, factors, weights, offsets = _contiguous(*inputs)
+    gate, up, low_rank, factors, weights, offsets = _contiguous(*inputs)
     rows, (runs, _, width, rank) = len(gate), factors.shape
     strips, slots = triton.cdiv(width, _BREADTH.value), slot_count(rows, runs, _REACH.value)
     grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
     owners = offsets.new_empty(slots)
     # In fp32, these partial sums would add a fifth to the kernel's traffic.
-    grad_narrow = narrow.new_empty(strips, *narrow.shape)
+    grad_low_rank = low_rank.new_empty(strips, *low_rank.shape)
     grad_factors = gate.new_empty(slots, factors[0].numel(), dtype=torch.float32)
     grad_weights = gate.new_empty(strips, rows, 1, dtype=torch.float32)
     _swiglu_backward[strips, slots](
         *_contiguous(*grad_outputs),
-        *(gate, up, narrow, factors, weights, offsets),
-        *(grad_gate, grad_up, grad_narrow, grad_factors, grad_weights, owners, runs, rows),
+        *(gate, up, low_rank, factors, weights, offsets),
+        *(grad_gate, grad_up, grad_low_rank, grad_factors, grad_weights, owners, runs, rows),
         **_constants(width, rank),
     )
     is_owner = owners == torch.arange(runs, device=owners.device)[:, None]
     grad_factors = (is_owner.float() @ grad_factors).view_as(factors)
-    gradients = [grad_gate, grad_up, grad_narrow.sum(0), grad_factors.to(factors.dtype)]
+    gradients = [grad_gate, grad_up, grad_low_rank.sum(0), grad_factors.to(factors.dtype)]
     return gradients if weights is None else [*gradients, grad_weights.sum(0).to(weights.dtype)]
 
 
 @forward.register_fake
-def _(gate: Any, up: Any, narrow: Any, factors: Any, *rest: Any) -> Any:
+def _(gate: Any, up: Any, low_rank: Any, factors: Any, *rest: Any) -> Any:
     return gate.new_empty(gate.shape), gate.new_empty(gate.shape[0], factors.shape[-1])
 
 
@@ -106,12 +106,12 @@ _kernel = triton.jit(do_not_specialize=["runs", "count"])
 def _swiglu(
     gates,
     ups,
-    narrow,
+    low_rank,
     factors,
     weights,
     offsets,
     inners,
-    narrowed,
+    down_low_rank,
     runs,
     count,
     width: tl.constexpr,
@@ -122,8 +122,8 @@ def _swiglu(
     if first >= end:
         return
     part, rows = tl.program_id(0), first + tl.arange(0, _HEIGHT)
-    for_gate = _load_thin(narrow, 2 * rank, rows, end, rank, padded)
-    for_up = _load_thin(narrow + rank, 2 * rank, rows, end, rank, padded)
+    for_gate = _load_thin(low_rank, 2 * rank, rows, end, rank, padded)
+    for_up = _load_thin(low_rank + rank, 2 * rank, rows, end, rank, padded)
     if weights is not None:
         weight = tl.load(weights + rows, rows < end, 0).to(tl.float32)[:, None]
     factors += run * 3 * width * rank
@@ -141,7 +141,7 @@ def _swiglu(
         inner = inner.to(down_a.dtype)
         tl.store(inners + places, inner, inside)
         total = tl.dot(inner, down_a, total)
-    _store_thin(narrowed + part.to(tl.int64) * count * rank, rank, rows, end, rank, total)
+    _store_thin(down_low_rank + part.to(tl.int64) * count * rank, rank, rows, end, rank, total)
 
 
 @_kernel
@@ -150,13 +150,13 @@ def _swiglu_backward(
     grad_narrowed,
     gates,
     ups,
-    narrow,
+    low_rank,
     factors,
     weights,
     offsets,
     grad_gates,
     grad_ups,
-    grad_narrow,
+    grad_low_rank,
     grad_factors,
     grad_weights,
     owners,
@@ -174,11 +174,11 @@ def _swiglu_backward(
     gate_b, up_b, down_a = _load_factors(factors, columns, width, rank, padded)
     grad_gate_b = tl.zeros([_BREADTH, padded], tl.float32)
     grad_up_b, grad_down_a = tl.zeros_like(grad_gate_b), tl.zeros_like(grad_gate_b)
-    grad_narrow += strip.to(tl.int64) * count * 2 * rank
+    grad_low_rank += strip.to(tl.int64) * count * 2 * rank
     for at in tl.range(first, tl.minimum(first + _REACH, end), _HEIGHT, num_stages=_STAGES):
         rows = at + tl.arange(0, _HEIGHT)
-        for_gate = _load_thin(narrow, 2 * rank, rows, end, rank, padded)
-        for_up = _load_thin(narrow + rank, 2 * rank, rows, end, rank, padded)
+        for_gate = _load_thin(low_rank, 2 * rank, rows, end, rank, padded)
+        for_up = _load_thin(low_rank + rank, 2 * rank, rows, end, rank, padded)
         from_down = _load_thin(grad_narrowed, rank, rows, end, rank, padded)
         places = rows[:, None].to(tl.int64) * width + columns
         inside = (rows[:, None] < end) & (columns < width)
@@ -196,8 +196,8 @@ def _swiglu_backward(
         grad_up = (grad * active).to(up_b.dtype)
         tl.store(grad_gates + places, grad_gate, inside)
         tl.store(grad_ups + places, grad_up, inside)
-        _store_thin(grad_narrow, 2 * rank, rows, end, rank, tl.dot(grad_gate, gate_b))
-        _store_thin(grad_narrow + rank, 2 * rank, rows, end, rank, tl.dot(grad_up, up_b))
+        _store_thin(grad_low_rank, 2 * rank, rows, end, rank, tl.dot(grad_gate, gate_b))
+        _store_thin(grad_low_rank + rank, 2 * rank, rows, end, rank, tl.dot(grad_up, up_b))
         grad_gate_b = tl.dot(grad_gate.T, for_gate, grad_gate_b)
         grad_up_b = tl.dot(grad_up.T, for_up, grad_up_b)
         grad_down_a = tl.dot(inner.to(down_a.dtype).T, from_down, grad_down_a)
@@ -215,8 +215,8 @@ def _sigmoid(x):
 
 
 @triton.jit
-def _updated(places, inside, narrow, factor):
-    return tl.dot(narrow, factor.T, tl.load(places, inside, 0).to(tl.float32))
+def _updated(places, inside, low_rank, factor):
+    return tl.dot(low_rank, factor.T, tl.load(places, inside, 0).to(tl.float32))
 
 
 @triton.jit

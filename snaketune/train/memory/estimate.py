@@ -24,7 +24,7 @@ _UNCOMPILED_FACTOR = 1.4
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryPlan:
     tokens_per_pass: int
     """The size of a micro-batch. 0 gives each sample one of its own."""
     recomputed_layers: int
@@ -53,11 +53,11 @@ class MemoryEstimate:
         self.adapter = _ADAPTER_BYTES * sum(values)
         self.weights = self._weights()
 
-    def peak(self, fit: Fit, longest_sample: int = 0) -> int:
-        fullest = Fit(max(fit.tokens_per_pass, longest_sample), fit.recomputed_layers)
+    def peak(self, fit: MemoryPlan, longest_sample: int = 0) -> int:
+        fullest = MemoryPlan(max(fit.tokens_per_pass, longest_sample), fit.recomputed_layers)
         return self.weights + self.adapter + self.activations(fullest)
 
-    def activations(self, fit: Fit) -> int:
+    def activations(self, fit: MemoryPlan) -> int:
         settings, hidden, tokens = self._stage.settings, self._model.hidden, fit.tokens_per_pass
         # The torch engine recomputes each half of a layer from that half's own input.
         inputs = 0 if settings.offload_activations else 2 if settings.engine == "torch" else 1
@@ -77,7 +77,7 @@ class MemoryEstimate:
         logits = min(tokens, LOSS_ROWS) * self._model.vocabulary * (2 if self._is_compiled else 8)
         return self._value_bytes * (kept * tokens + max(working, logits + 3 * hidden * tokens))
 
-    def fit(self, card_bytes: float, longest_sample: int, mean_sample: float) -> Fit:
+    def fit(self, card_bytes: float, longest_sample: int, mean_sample: float) -> MemoryPlan:
         """The fastest choice that fits and that the config allows, or else the smallest."""
         stage, settings, count = self._stage, self._stage.settings, len(self._layers)
         # Memory for a size that a rank's share of a step cannot fill is better spent on layers.
@@ -87,13 +87,13 @@ class MemoryEstimate:
         sizes = [settings.tokens_per_pass] if settings.tokens_per_pass else useful
         recomputes = settings.offload_activations or settings.activation_checkpointing
         counts = range(count + 1) if recomputes is None else [count if recomputes else 0]
-        choices = [Fit(size, recomputed) for size in sizes for recomputed in counts]
+        choices = [MemoryPlan(size, recomputed) for size in sizes for recomputed in counts]
         for choice in sorted(choices, key=self._relative_time):
             if self.peak(choice, longest_sample) <= USABLE_SHARE * card_bytes:
                 return choice
         return choices[-1]
 
-    def _relative_time(self, fit: Fit) -> float:
+    def _relative_time(self, fit: MemoryPlan) -> float:
         matrices = self._layers[-1].matrices
         held = sum(self._held(matrix) * matrix.values for matrix in matrices)
         # Reading a weight takes about as long as multiplying 200 rows by it.

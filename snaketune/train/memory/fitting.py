@@ -9,7 +9,7 @@ from snaketune.data.samples import Samples
 from snaketune.models.structure import structure_of
 from snaketune.train.compiling import is_hopper
 from snaketune.train.distributed import all_reduce
-from snaketune.train.memory.estimate import GIB, Fit, MemoryEstimate
+from snaketune.train.memory.estimate import GIB, MemoryEstimate, MemoryPlan
 from snaketune.train.packing import default_tokens_per_pass
 from snaketune.train.stages import TrainJob
 from snaketune.weights.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def fit_to_device(
     job: TrainJob, checkpoint: Checkpoint, device: torch.device, layers: int, is_compiled: bool
-) -> Fit:
+) -> MemoryPlan:
     """Every rank gets the same answer, since the number of collectives follows from it."""
     settings, structure = job.settings, structure_of(checkpoint.config)
     if device.type != "cuda" or structure is None:
@@ -27,7 +27,7 @@ def fit_to_device(
         asked = settings.activation_checkpointing
         recomputes = device.type == "cuda" if asked is None else asked
         tokens = settings.tokens_per_pass or default_tokens_per_pass(device)
-        return Fit(tokens, layers if recomputes or settings.offload_activations else 0)
+        return MemoryPlan(tokens, layers if recomputes or settings.offload_activations else 0)
     memory = MemoryEstimate(job, structure, checkpoint.is_fp8, is_compiled, is_hopper(device))
     card = all_reduce(torch.cuda.get_device_properties(device).total_memory, device, ReduceOp.MIN)
     lengths = Samples(job.train.path).lengths

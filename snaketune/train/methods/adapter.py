@@ -154,7 +154,7 @@ def _open(folder: Path) -> Any:
 def write_adapter(
     folder: Path, tensors: dict[str, torch.Tensor], layers: AdaptedLayers, job: TrainJob
 ) -> None:
-    alpha = job.lora.key()["alpha"]
+    alpha = job.lora.resolved_alpha
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

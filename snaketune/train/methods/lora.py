@@ -18,15 +18,15 @@ class LoraUpdate(nn.Module):
         # fp32 whatever the model's precision: in bf16, small steps would round away.
         self.a = nn.Parameter(torch.empty(*stack, lora.rank, inputs, dtype=torch.float32))
         self.b = nn.Parameter(torch.empty(*stack, outputs, lora.rank, dtype=torch.float32))
-        self.scale, self.dropout = lora.key()["alpha"] / lora.rank, lora.dropout
+        self.scale, self.dropout = lora.resolved_alpha / lora.rank, lora.dropout
         self.is_fusable = fits_swiglu_kernel(lora)
 
     def forward(self, x: torch.Tensor, multiply: Any = linear) -> torch.Tensor:
         x = dropout(x, self.dropout, self.training)
-        return self.widen(multiply(x, self.a.to(x.dtype)), multiply)
+        return self.apply_b(multiply(x, self.a.to(x.dtype)), multiply)
 
-    def widen(self, narrow: torch.Tensor, multiply: Any) -> torch.Tensor:
-        return multiply(narrow * self.scale, self.b.to(narrow.dtype))
+    def apply_b(self, low_rank: torch.Tensor, multiply: Any) -> torch.Tensor:
+        return multiply(low_rank * self.scale, self.b.to(low_rank.dtype))
 
 
 def updates_of_one_input(
@@ -36,11 +36,11 @@ def updates_of_one_input(
     present = [update for update in updates if update is not None]
     if len(present) < len(updates) or present[0].dropout:
         return [None if update is None else update(x, multiply) for update in updates]
-    narrow = narrow_together(present, x, multiply).chunk(len(present), dim=-1)
-    return [update.widen(part, multiply) for update, part in zip(present, narrow, strict=True)]
+    low_rank = apply_a_together(present, x, multiply).chunk(len(present), dim=-1)
+    return [update.apply_b(part, multiply) for update, part in zip(present, low_rank, strict=True)]
 
 
-def narrow_together(updates: list[LoraUpdate], x: torch.Tensor, multiply: Any) -> torch.Tensor:
+def apply_a_together(updates: list[LoraUpdate], x: torch.Tensor, multiply: Any) -> torch.Tensor:
     return multiply(x, torch.cat([update.a for update in updates], dim=-2).to(x.dtype))
 
 

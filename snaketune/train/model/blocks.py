@@ -24,7 +24,7 @@ _READ_THE_INPUT = (
 )
 
 
-def run_in_halves(network: PackedDecoder, recomputed_layers: int) -> None:
+def split_attention_and_mlp(network: PackedDecoder, recomputed_layers: int) -> None:
     for index, block in enumerate(network.blocks):
         block.forward = partial(_forward, block, index < recomputed_layers)
 

@@ -32,7 +32,7 @@ class PackedDecoder(nn.Module):
         self.blocks = list(self.model.layers)
 
     @property
-    def named(self) -> nn.Module:
+    def hf_model(self) -> nn.Module:
         """The module from which names are the checkpoint's."""
         return self
 
@@ -56,7 +56,7 @@ class PackedDecoder(nn.Module):
             hidden = output[0] if isinstance(output, tuple) else output
         if self.lm_head is None:
             return hidden
-        trained = self.model.norm(hidden.flatten(0, -2).index_select(0, batch.predictors))
+        trained = self.model.norm(hidden.flatten(0, -2).index_select(0, batch.logit_positions))
         return summed_loss(trained, self.lm_head.weight, batch.targets)
 
 
@@ -65,7 +65,7 @@ class WholeModel(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.named = model
+        self.hf_model = model
         lists = (found for found in model.modules() if isinstance(found, nn.ModuleList))
         self.blocks = list(max(lists, key=_parameter_count, default=[]))
         self.can_pack = self._keeps_samples_apart()
@@ -75,20 +75,20 @@ class WholeModel(nn.Module):
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         # With a cache or any mask, transformers lets packed samples attend to each other.
         packed = {"position_ids": batch.positions} if len(batch.lengths) > 1 else {}
-        logits = self.named(input_ids=batch.tokens, use_cache=False, **packed).logits
-        logits = logits[0].index_select(0, batch.predictors)
+        logits = self.hf_model(input_ids=batch.tokens, use_cache=False, **packed).logits
+        logits = logits[0].index_select(0, batch.logit_positions)
         return cross_entropy(logits.float(), batch.targets, reduction="sum")
 
     def _keeps_samples_apart(self) -> bool:
         """Whether no gradient at all reaches one packed sample from the next one's logits."""
-        embedding = self.named.get_input_embeddings()
+        embedding = self.hf_model.get_input_embeddings()
         device = embedding.weight.device
         with torch.enable_grad():
             inputs = embedding(torch.arange(8, device=device)[None]).detach().requires_grad_()
             positions = torch.arange(4, device=device).repeat(2)[None]
             try:
                 # Cloned, since some models scale their inputs in place.
-                output = self.named(
+                output = self.hf_model(
                     inputs_embeds=inputs.clone(), position_ids=positions, use_cache=False
                 )
             except (TypeError, ValueError):

@@ -1,6 +1,6 @@
 """Linear layers with their updates, with as few passes over memory as the matmuls allow.
 
-Layers that read the same input share one narrow matmul. The frozen matmul then adds onto the
+Layers that read the same input share one low-rank matmul. The frozen matmul then adds onto the
 update's result in place, and so do the gradients of the input. methods/lora.py has the plain form.
 """
 
@@ -39,30 +39,30 @@ def _products(x: torch.Tensor, a: Any, weights: list[Any], bs: list[Any]) -> Any
 class _Projections(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, a: Any, weights: Any, *bs: Any) -> Any:
-        narrow = None if a is None else x @ a.t()
+        low_rank = None if a is None else x @ a.t()
         ctx.weights, prepared = weights, weights[0].prepare(x)
-        ctx.save_for_backward(None if a is None else x, a, narrow, *bs)
+        ctx.save_for_backward(None if a is None else x, a, low_rank, *bs)
         return tuple(
             weight.forward(x, prepared, (part, None if b is None else b.t()))
-            for weight, b, part in zip(weights, bs, _parts(narrow, bs), strict=True)
+            for weight, b, part in zip(weights, bs, _parts(low_rank, bs), strict=True)
         )
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> Any:
-        x, a, narrow, *bs = ctx.saved_tensors
-        triples = list(zip(grad_outputs, bs, _parts(narrow, bs), strict=True))
+        x, a, low_rank, *bs = ctx.saved_tensors
+        triples = list(zip(grad_outputs, bs, _parts(low_rank, bs), strict=True))
         grad_bs = [None if b is None else grad.t() @ part for grad, b, part in triples]
-        grad_x = grad_a = grad_narrow = None
+        grad_x = grad_a = grad_low_rank = None
         if a is not None:
-            grad_narrow = torch.cat([grad @ b for grad, b, _ in triples if b is not None], dim=1)
-            grad_a = grad_narrow.t() @ x
+            grad_low_rank = torch.cat([grad @ b for grad, b, _ in triples if b is not None], dim=1)
+            grad_a = grad_low_rank.t() @ x
         if ctx.needs_input_grad[0]:
-            grad_x = ctx.weights[0].backward(list(grad_outputs), ctx.weights, (grad_narrow, a))
+            grad_x = ctx.weights[0].backward(list(grad_outputs), ctx.weights, (grad_low_rank, a))
         return grad_x, grad_a, None, *grad_bs
 
 
-def _parts(narrow: Any, bs: Sequence[Any]) -> list[Any]:
+def _parts(low_rank: Any, bs: Sequence[Any]) -> list[Any]:
     """Each update's columns."""
     count = sum(b is not None for b in bs)
-    parts = iter(narrow.chunk(count, dim=1) if count else ())
+    parts = iter(low_rank.chunk(count, dim=1) if count else ())
     return [None if b is None else next(parts) for b in bs]

@@ -6,7 +6,7 @@ import torch
 from transformers.activations import ACT2FN
 
 from snaketune.train.compiling import has_own_kernels
-from snaketune.train.methods.lora import LoraUpdate, narrow_together
+from snaketune.train.methods.lora import LoraUpdate, apply_a_together
 
 _SILU = type(ACT2FN["silu"])
 
@@ -32,10 +32,10 @@ def fused_swiglu(
     from snaketune.train.kernels import swiglu
 
     gate_lora, up_lora, down_lora = updates
-    narrow = narrow_together([gate_lora, up_lora], x, multiply) * gate_lora.scale
+    low_rank = apply_a_together([gate_lora, up_lora], x, multiply) * gate_lora.scale
     factors = torch.stack([gate_lora.b, up_lora.b, down_lora.a.mT], dim=-3).to(x.dtype)
     if offsets is None:
         factors = factors[None]
         offsets = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
-    inner, narrowed = swiglu.forward(gate, up, narrow, factors, weights, offsets)
-    return inner, down_lora.widen(narrowed, multiply)
+    inner, down_low_rank = swiglu.forward(gate, up, low_rank, factors, weights, offsets)
+    return inner, down_lora.apply_b(down_low_rank, multiply)

@@ -55,8 +55,10 @@ class ColossalEngine(Engine):
         if stages := self.plugin.stage_manager:
             first, end = stages.get_stage_index(stages.distribute_layers(len(network.blocks)))
             network.keep_layers(range(first, end))
-        self.fit = fit_to_device(job, checkpoint, self.device, len(network.blocks), False)
-        recompute_blocks(network, self.fit.recomputed_layers, job.settings.offload_activations)
+        self.memory_plan = fit_to_device(job, checkpoint, self.device, len(network.blocks), False)
+        recompute_blocks(
+            network, self.memory_plan.recomputed_layers, job.settings.offload_activations
+        )
         place_weights(network, checkpoint, self.device)
         if expert_group:
             # ZeRO refuses a stage with no expert parameter, as one of dense layers would be.

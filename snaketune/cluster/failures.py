@@ -12,7 +12,7 @@ from snaketune.files import read_json, write_json
 
 Kind = Literal["crash", "secondary", "user_error", "shared"]
 """A secondary failure only waited for another rank, or lost its connection to one. The last two are
-the user's to fix, and a shared one is the same on every rank."""
+the user's to fix, and would happen again."""
 
 
 class SharedError(UserError):

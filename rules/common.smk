@@ -74,3 +74,8 @@ def all_cores():
 def run_stage(wildcards, threads):
     """`python -m snaketune.pipeline.job`, which calls the stage's `run` for one part of a step."""
     return INVOCATION.command(PYTHON, wildcards.step, wildcards.part, threads, HOST.is_job)
+
+
+def link_command(wildcards):
+    """A function, since Snakemake would take braces in the work folder's name for wildcards."""
+    return INVOCATION.link_command(PYTHON)

@@ -13,7 +13,7 @@ rule link_run:
     conda:
         ENVIRONMENT
     params:
-        command=INVOCATION.link_command(PYTHON),
+        command=link_command,
     shell:
         "{params.command} --run {wildcards.run} 2>&1 | tee {log:q}"
 
@@ -30,6 +30,6 @@ rule link_results:
     conda:
         ENVIRONMENT
     params:
-        command=INVOCATION.link_command(PYTHON),
+        command=link_command,
     shell:
         "{params.command} 2>&1 | tee {log:q}"

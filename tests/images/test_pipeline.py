@@ -107,6 +107,8 @@ def witnessed(work, target, cluster, **changes):
         if said["prefix"] == "/opt/venv":
             words = said["argv"]
             what = words[words.index("-m") + 1] if "-m" in words else Path(words[1]).name
+            if what == "snaketune.pipeline.job":
+                what = words[words.index("--step") + 1].partition(".")[0]
             inside.setdefault(what, set()).add(said["node"])
     return inside
 
@@ -128,7 +130,7 @@ def test_the_whole_pipeline_runs_in_the_image_under_apptainer(work, image):
     inside = witnessed(work, "all", two_nodes("apptainer", image), train=train)
     assert inside["snaketune.train.worker"] == {"node1", "node2"}
     stages = ("cast", "prepare", "merge", "generate", "validate", "grade")
-    assert inside.keys() >= {f"{stage}.py" for stage in stages}
+    assert inside.keys() >= set(stages)
     assert_it_learnt(work, "torch")
     assert "<html" in (work.results() / "report.html").read_text()
     assert list(work.path.glob(".snakemake/containers/*/home/.cache/snaketune/kernels-*.so"))
@@ -156,8 +158,8 @@ def test_the_same_file_trains_merges_and_serves(work, image, runtime, seed):
     cluster = two_nodes(runtime, ready, stages={"grade": {"image": "host", "local": True}})
     inside = witnessed(work, "all", cluster, seed=seed, eval=evaluation)
     assert inside["snaketune.train.worker"] == {"node1", "node2"}
-    assert "merge.py" in inside
-    assert inside.keys().isdisjoint({"generate.py", "grade.py"})
+    assert "merge" in inside
+    assert inside.keys().isdisjoint({"generate", "grade"})
     assert_it_learnt(work, "torch")
     tuned = max(work.path.glob("store/generate-*/output/replies.*"), key=os.path.getmtime)
     assert "deepseek_v3 in /opt/venv" in tuned.read_text()

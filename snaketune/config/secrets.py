@@ -13,7 +13,7 @@ _NAME = (
     r"|[\w-]*(?:token|apikey)|(?:\w[\w-]*[-_])?(?:pass|pwd|pat|key|auth|credentials?|login)"
 )
 # A variable, a command's output, a file or a switch gives nothing away.
-_LITERAL = r"""["']?(?![$`~<-]|\.?/(?![\w+/]{39}(?!\S))|false\b)[^\s"']{5}"""
+_LITERAL = r"""["']?(?![$`~<-]|\.?/(?![\w+/]{39}(?!\S))|(?:true|false|yes|off)\b)[^\s"']{3}"""
 _TOKEN = re.compile(
     r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-(?:proj-)?|nvapi-|pypi-|AKIA)[A-Za-z0-9]{16}"
     r"|PRIVATE KEY-----"

@@ -1,5 +1,6 @@
 """Which images a config asks for, and what they are keyed by."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -203,3 +204,10 @@ def test_an_image_that_lacks_a_package_is_named_with_it():
 
     assert check("numpy").stdout == "ran\n"
     assert check("numpy,no_such").stderr.startswith("error: the image my.sqsh lacks no_such. ")
+
+
+def test_no_image_or_install_gets_a_peft_that_drops_deepseeks_modules():
+    files = [ROOT / "pyproject.toml", ROOT / "envs/main.txt", *ROOT.glob("containers/*.Dockerfile")]
+    text = "".join(file.read_text() for file in files)
+    pins = re.findall(r"(?:peft[>=]=|PEFT_VERSION=)(\d+)\.(\d+)", text)
+    assert len(pins) == 4 and min((int(major), int(minor)) for major, minor in pins) >= (0, 22)

@@ -39,14 +39,13 @@ class _Problem(NamedTuple):
     texts: tuple[_Run, ...]
     """The words of its last message, or of all where another problem ends alike."""
     runs: set[_Run]
-    own_runs: set[_Run]
-    """Those that no other problem of its set has. The rest may be a template's."""
+    telling: set[_Run]
+    """All of its runs, or only its own where most are a template's."""
+    share: float
+    """Of those, how many a sample must have."""
 
     def is_in(self, found: set[_Run]) -> bool:
-        is_templated = 2 * len(self.own_runs) <= len(self.runs)
-        share = SHARE_OF_OWN_RUNS if is_templated else SHARE_OF_RUNS
-        telling = self.own_runs if is_templated and self.own_runs else self.runs
-        if len(telling & found) < share * len(telling):
+        if len(self.telling & found) < self.share * len(self.telling):
             return False
         is_alike = len(self.runs & found) >= SHARE_OF_RUNS * len(self.runs)
         return is_alike and all(_has_the_numbers(words, found) for words in self.texts)
@@ -59,17 +58,18 @@ class ProblemIndex:
         self._problems = [each for name, source in sets.items() for each in _read(name, source)]
         self._by_run: dict[_Run, list[int]] = defaultdict(list)
         for index, problem in enumerate(self._problems):
-            for run in problem.runs:
+            for run in problem.telling:
                 self._by_run[run].append(index)
-        self._short_lengths = set(map(len, self._by_run)) - {RUN_WORDS}
+        self._runs = {run for problem in self._problems for run in problem.runs}
+        self._short_lengths = set(map(len, self._runs)) - {RUN_WORDS}
 
     def problems_in(self, sample: Sample) -> list[tuple[str, str]]:
         """The set and place of each problem that the sample holds."""
         runs = chain.from_iterable(_runs(_words(text)) for text in sample.texts())
-        found = self._by_run.keys() & runs
+        found = self._runs.intersection(runs)
         for text in sample.texts() if self._short_lengths else ():
-            found |= self._by_run.keys() & _phrase_ends(text, self._short_lengths)
-        candidates = sorted({index for run in found for index in self._by_run[run]})
+            found |= self._runs.intersection(_phrase_ends(text, self._short_lengths))
+        candidates = sorted({index for run in found for index in self._by_run.get(run, ())})
         problems = (self._problems[index] for index in candidates)
         return [(each.set_name, each.place) for each in problems if each.is_in(found)]
 
@@ -85,7 +85,10 @@ def _read(set_name: str, source: Source) -> Iterator[_Problem]:
     owners = Counter(chain.from_iterable(runs.values()))
     for place, each in texts.items():
         own = {run for run in runs[each] if owners[run] == 1}
-        yield _Problem(set_name, place, each, runs[each], own)
+        if 2 * len(own) <= len(runs[each]):
+            yield _Problem(set_name, place, each, runs[each], own or runs[each], SHARE_OF_OWN_RUNS)
+        else:
+            yield _Problem(set_name, place, each, runs[each], runs[each], SHARE_OF_RUNS)
 
 
 def source_samples(sources: Mapping[str, Source]) -> Iterator[tuple[str, Sample]]:

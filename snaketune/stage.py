@@ -71,8 +71,8 @@ class Stage(Section):
 
     @property
     def layout(self) -> dict[str, Any]:
-        """The devices that a job of it has, for the report's costs."""
-        return {}
+        """The devices that a job of it has, from the fields of these names."""
+        return self.model_dump(include={"device", "gpus", "nodes", "ranks_per_node"})
 
     def key(self) -> dict[str, Any]:
         """The keys of a field called `settings` count as the stage's own."""

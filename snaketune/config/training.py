@@ -100,3 +100,8 @@ class TrainConfig(Section):
     """Steps between checkpoints."""
     keep_checkpoints: NotInKey[PositiveInt] = 3
     """How many of the newest checkpoints are kept."""
+
+    @classmethod
+    def speed_only(cls) -> set[str]:
+        """`max_length` is outside the key too, but changes the result through the samples."""
+        return cls.outside_key() - {"max_length"}

@@ -87,10 +87,6 @@ class Generate(Stage):
         """A server's image need not run our code."""
         return self.uses_server
 
-    @property
-    def layout(self) -> dict[str, Any]:
-        return {"device": self.device, "gpus": self.gpus}
-
     def image(self, cluster: ClusterConfig) -> ImageConfig | None:
         image = None if self.endpoint else super().image(cluster)
         if not (image and self.uses_server and image.kind == "own"):

@@ -42,10 +42,10 @@ def main() -> None:
 def _link(plan: Plan, run: int | None) -> None:
     from snaketune.pipeline.results import link_all, link_run
 
-    if run is not None:
+    if run is None:
+        link_all(plan)
+    else:
         link_run(plan, run)
-        return
-    link_all(plan)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def _runs_behind(source: Local, store: Path) -> Iterator[Product]:
 
 
 def _runs_that_wrote(store: Path, digests: set[str]) -> Iterator[Product]:
-    for product in products_in(store) if store.is_dir() else ():
+    for product in products_in(store):
         if product.kind in ("train", "card", "checkpoint", "merge"):
             files = (product.sealed_as() or {}).get("files", {})
             hashes = {name.removeprefix("adapter/"): entry["hash"] for name, entry in files.items()}

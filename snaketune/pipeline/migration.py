@@ -10,7 +10,7 @@ from snaketune.store.product import Product, digest, products_in
 
 def migrate(store: Path) -> None:
     """Format 1 let replies vouch for all of a problem set. They depend on its prompts alone."""
-    products = products_in(store) if store.is_dir() else []
+    products = products_in(store)
     sets = {
         digest(manifest): product
         for product in products

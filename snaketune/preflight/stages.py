@@ -1,6 +1,6 @@
 """The stage behind the `preflight` target."""
 
-from typing import Any, Self
+from typing import Self
 
 from snaketune.cluster.launch import launch_ranks
 from snaketune.config.cluster import ClusterConfig
@@ -46,10 +46,6 @@ class CheckAllocation(DistributedStage):
             # Asked for by name, it is never skipped and its faults are never mere warnings.
             supervision=cluster.supervision().model_copy(update={"preflight": "enforce"}),
         )
-
-    @property
-    def layout(self) -> dict[str, Any]:
-        return self.model_dump(include={"device", "nodes", "ranks_per_node"})
 
     def run(self, job: Job) -> None:
         logs, file = job.state / "logs", job.state / "stage.json"

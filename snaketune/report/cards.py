@@ -11,8 +11,7 @@ from snaketune.config.training import TrainConfig
 from snaketune.report import findings
 from snaketune.report.templating import setting
 
-_SPEED_ONLY = TrainConfig.outside_key() - {"max_length"}
-_TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in _SPEED_ONLY]
+_TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in TrainConfig.speed_only()]
 _LIBRARIES = {"adapter": "peft", "merged": "transformers"}
 
 

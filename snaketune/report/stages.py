@@ -25,7 +25,7 @@ class Page(Stage):
     def key(self) -> dict[str, Any]:
         """Defaults are left out, so a key that is added later reruns nothing."""
         config = Config.model_validate(self.config | {"cluster": {}})
-        speed_only: dict[str, Any] = {"train": config.train.outside_key() - {"max_length"}}
+        speed_only: dict[str, Any] = {"train": config.train.speed_only()}
         departures = config.model_dump(mode="json", exclude=speed_only, exclude_defaults=True)
         return {key: value for key, value in departures.items() if value != {}}
 

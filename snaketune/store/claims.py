@@ -40,7 +40,7 @@ class Claim:
     def work_folder(self, store: Path) -> Path:
         return Path(os.path.normpath(store.resolve() / self.folder))
 
-    def is_in_place(self, store: Path) -> bool:
+    def is_in_place(self) -> bool:
         """False if another folder has taken the path. One that holds the store moves with it."""
         return not Path(self.folder).is_absolute() or _id_of(Path(self.folder)) == self.folder_id
 
@@ -108,7 +108,7 @@ def _record(ours: Claim, store: Path, held: ExitStack) -> None:
         with suppress(UserError):
             theirs = _read(other)
             is_same_run = (theirs.folder, theirs.name) == (ours.folder, ours.name)
-            if is_same_run and theirs.is_in_place(store) and not is_running(other):
+            if is_same_run and theirs.is_in_place() and not is_running(other):
                 other.unlink()
 
 

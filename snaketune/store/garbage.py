@@ -78,9 +78,10 @@ def _is_seen(folder: Path) -> bool:
 
 def _add_claim(uses: Uses, claim: Claim, running: bool, store: Path) -> None:
     folder = claim.work_folder(store)
-    if uses.folders[folder] and not claim.is_in_place(store):
-        uses.moved.add(folder)
-    if not (uses.folders[folder] and claim.is_in_place(store)):
+    is_seen = uses.folders[folder]
+    if not (is_seen and claim.is_in_place()):
+        if is_seen:
+            uses.moved.add(folder)
         uses.needed.update(claim.linked, claim.results)
     elif not running and not (folder / RESULTS / claim.name).exists():
         return
@@ -172,7 +173,7 @@ def claims_to_forget(store: Path, folder: Path) -> list[Path]:
     }
     if not found:
         raise UserError(f"--forget: {folder} is not a work folder of {store}. `gc` lists them.")
-    gone = [p for p, claim in found.items() if not (_is_seen(folder) and claim.is_in_place(store))]
+    gone = [p for p, claim in found.items() if not (_is_seen(folder) and claim.is_in_place())]
     if not gone or any(map(is_running, gone)):
         raise UserError(
             f"--forget: {folder} is still there. To give up its runs, delete them in its results/."

@@ -201,6 +201,8 @@ def trash_lock(store: Path, shared: bool = False) -> Lock:
 
 
 def products_in(store: Path) -> list[Product]:
+    if not store.is_dir():
+        return []
     names = sorted(path.name for path in store.iterdir() if path.is_dir())
     return [Product(store, name) for name in names if re.fullmatch(_NAME, name)]
 

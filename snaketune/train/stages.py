@@ -1,7 +1,7 @@
 """The stages that train a model, and that measure a written model's loss."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.image import ImageConfig
@@ -67,10 +67,6 @@ class Train(DistributedStage):
             supervision=cluster.supervision(),
             scored_steps=config.eval.checkpoints,
         )
-
-    @property
-    def layout(self) -> dict[str, Any]:
-        return self.model_dump(include={"device", "nodes", "ranks_per_node"})
 
     @property
     def uses_fsdp(self) -> bool:
@@ -141,10 +137,6 @@ class Validate(Stage):
     trust_remote_code: bool
     device: NotInKey[str]
     gpus: NotInKey[int]
-
-    @property
-    def layout(self) -> dict[str, Any]:
-        return {"device": self.device, "gpus": self.gpus}
 
     def run(self, job: Job) -> None:
         import torch

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from snaketune.train.kernels.groups import ExpertGroups
+from snaketune.train.operators import operator
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.parts import Part
 
@@ -92,8 +93,13 @@ def _flatten(weights: list[FrozenWeight]) -> tuple[Any, ...]:
     return type(weights[0]).__name__, data, scales, [size for w in weights for size in w.block]
 
 
+def _new_sum(xs: Any, name: str, data: Any, scales: Any, blocks: Any, back: bool, *_: Any) -> Any:
+    outputs, inputs = from_fields(name, data[0], scales[0], blocks[:2]).shape
+    return xs[0].new_empty(xs[0].shape[0], inputs if back else outputs)
+
+
 # An operator, because the compiler would undo the adding in place and keep the decoded weight.
-@torch.library.custom_op("snaketune::sum_of_products", mutates_args=())
+@operator("sum_of_products", _new_sum)
 def _sum_of_products(
     xs: list[torch.Tensor],
     name: str,
@@ -110,9 +116,3 @@ def _sum_of_products(
         weight = weight.to(x.dtype) if backward else weight.to(x.dtype).t()
         total = x @ weight if total is None else total.addmm_(x, weight)
     return total
-
-
-@_sum_of_products.register_fake
-def _(xs: Any, name: str, data: Any, scales: Any, blocks: Any, backward: bool, *update: Any) -> Any:
-    outputs, inputs = from_fields(name, data[0], scales[0], blocks[:2]).shape
-    return xs[0].new_empty(xs[0].shape[0], inputs if backward else outputs)

@@ -7,6 +7,7 @@ from torch.nn.functional import embedding, pad
 
 from snaketune.train.compiling import uses_triton
 from snaketune.train.formats.base import FrozenWeight, from_fields
+from snaketune.train.operators import operator
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.parts import Part
 from snaketune.weights.tensors import packed
@@ -84,8 +85,12 @@ def plain_decode(data: Any, scales: Any, width: int, scheme: Scheme) -> torch.Te
     return values.mul_(scales[..., None]).flatten(-2).bfloat16()
 
 
+def _new_values(name: str, data: Any, *rest: Any) -> Any:
+    return data.new_empty(from_fields(name, data).shape, dtype=torch.bfloat16)
+
+
 # An operator, so that it runs the same inside a compiled graph.
-@torch.library.custom_op("snaketune::decode_four_bit", mutates_args=())
+@operator("decode_four_bit", _new_values)
 def _decode(name: str, data: torch.Tensor, scales: torch.Tensor, width: int) -> torch.Tensor:
     weight: Any = from_fields(name, data)
     if uses_triton(data):
@@ -93,8 +98,3 @@ def _decode(name: str, data: torch.Tensor, scales: torch.Tensor, width: int) -> 
 
         return kernels.decode(data, scales, width, weight.scheme)
     return plain_decode(data, scales, width, weight.scheme)
-
-
-@_decode.register_fake
-def _(name: str, data: Any, *rest: Any) -> Any:
-    return data.new_empty(from_fields(name, data).shape, dtype=torch.bfloat16)

@@ -9,6 +9,7 @@ from snaketune.errors import UserError
 from snaketune.train.compiling import has_own_kernels, is_hopper, uses_triton
 from snaketune.train.formats.base import FrozenWeight, LowRank
 from snaketune.train.kernels.groups import ExpertGroups, copies
+from snaketune.train.operators import operator
 from snaketune.train.torch_private import scaled_grouped_mm, scaled_mm
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.parts import Part
@@ -147,8 +148,12 @@ def _scaled_groups(x: Any, x_scales: Any, codes: Any, scales: Any, groups: Exper
     return torch.cat([_scaled_product(rows, s.clone(), m, w[:, None]) for rows, s, m, w in runs])
 
 
+def _new_sum(x: Any, x_scales: Any, codes: Any, *rest: Any) -> Any:
+    return x.new_empty(x.shape[0], codes.shape[0], dtype=torch.bfloat16)
+
+
 # Operators, because the compiler would undo the adding in place and keep the transposed weight.
-@torch.library.custom_op("snaketune::scaled_sum", mutates_args=())
+@operator("scaled_sum", _new_sum)
 def _scaled_sum(
     x: torch.Tensor,
     x_scales: torch.Tensor,
@@ -161,12 +166,7 @@ def _scaled_sum(
     return total if low_rank is None or wide is None else total.addmm_(low_rank, wide)
 
 
-@_scaled_sum.register_fake
-def _(x: Any, x_scales: Any, codes: Any, *rest: Any) -> Any:
-    return x.new_empty(x.shape[0], codes.shape[0], dtype=torch.bfloat16)
-
-
-@torch.library.custom_op("snaketune::transposed", mutates_args=())
+@operator("transposed", lambda codes: codes.new_empty(codes.mT.shape))
 def _transposed(codes: torch.Tensor) -> torch.Tensor:
     """The scaled matmul wants both operands contiguous along the sum, and R1 fits only once."""
     if uses_triton(codes):
@@ -174,6 +174,3 @@ def _transposed(codes: torch.Tensor) -> torch.Tensor:
 
         return kernels.transposed(codes)
     return codes.mT.clone(memory_format=torch.contiguous_format)
-
-
-_transposed.register_fake(lambda codes: codes.new_empty(codes.mT.shape))

@@ -24,7 +24,8 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 _PASSED_THROUGH = ("position_ids", "cache_position", "input_ids")
 
 
-@dataclass(frozen=True)
+# Of a frozen one, torch 2.11 would trace a layer anew for each number of samples.
+@dataclass
 class Packing:
     """Where a micro-batch's samples lie. transformers hands it down as the keyword `packing`."""
 

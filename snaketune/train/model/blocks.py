@@ -16,13 +16,20 @@ from snaketune.train.model.experts import Experts
 from snaketune.train.model.network import Network, override
 from snaketune.train.torch_private import tree_map
 
-_PARTS = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
-_MIXTURES = ({"gate", "experts"}, {"gate", "experts", "shared_experts"})
+_AROUND_ATTENTION = {"input_layernorm", "post_attention_layernorm", "mlp"}
+_MIXTURES = (
+    {"experts", "gate"},
+    {"experts", "router"},
+    {"experts", "gate", "shared_experts"},
+    {"experts", "gate", "shared_expert", "shared_expert_gate"},
+)
 
 
 def split_attention_and_mlp(network: Network) -> None:
     for block in network.blocks:
-        if network.hands_on_packing and _children(block) == _PARTS:
+        is_linear = getattr(getattr(block, "linear_attn", None), "reads_packing", False)
+        attention = "linear_attn" if is_linear else "self_attn"
+        if network.hands_on_packing and _children(block) == {attention, *_AROUND_ATTENTION}:
             is_grouped = isinstance(getattr(block.mlp, "experts", None), Experts)
             block.is_usual_mixture = is_grouped and _children(block.mlp) in _MIXTURES
             if block.is_usual_mixture or not hasattr(block.mlp, "experts"):
@@ -66,8 +73,11 @@ def _attention_half(
     rows: torch.Tensor, positional: Any, packing: Packing, block: Any, recomputes: bool
 ) -> torch.Tensor:
     def half(rows: torch.Tensor) -> torch.Tensor:
+        x = block.input_layernorm(rows.unsqueeze(0))
+        if hasattr(block, "linear_attn"):
+            return rows + block.linear_attn(x, packing=packing).squeeze(0)
         output, _ = block.self_attn(
-            hidden_states=block.input_layernorm(rows.unsqueeze(0)),
+            hidden_states=x,
             attention_mask=None,
             packing=packing,
             **tree_map(lambda x: None if x is None else x[None], positional),
@@ -96,7 +106,10 @@ def _mixture(block: Any, rows: torch.Tensor) -> torch.Tensor:
 
 @compiled
 def _all_but_routed(rows: torch.Tensor, block: Any) -> tuple[torch.Tensor, ...]:
-    x = block.post_attention_layernorm(rows)
-    _, weights, chosen = block.mlp.gate(x)
-    shared = getattr(block.mlp, "shared_experts", None)
-    return rows if shared is None else rows + shared(x), x, chosen, weights
+    x, mlp = block.post_attention_layernorm(rows), block.mlp
+    _, weights, chosen = (mlp.gate if hasattr(mlp, "gate") else mlp.router)(x)
+    if hasattr(mlp, "shared_experts"):
+        rows = rows + mlp.shared_experts(x)
+    if hasattr(mlp, "shared_expert"):
+        rows = rows + mlp.shared_expert_gate(x).sigmoid() * mlp.shared_expert(x)
+    return rows, x, chosen, weights

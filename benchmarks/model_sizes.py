@@ -88,6 +88,12 @@ R1_WIDTHS: dict[str, Any] = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 R1 = R1_WIDTHS | {
     "model_type": "deepseek_v3",
     "vocab_size": 129_280,

@@ -23,12 +23,15 @@ from judging import finish, judge
 PEERS = ["eager", "liger", "compiled", "compiled-experts"]
 # Our bf16 step, with one of our kernels replaced by what PyTorch has.
 ABLATIONS = ["no-attention", "no-swiglu", "no-grouped"]
+# Each of ours that rounds the frozen weights, with the peers that round them alike.
+ALIKE = {"fp8": ["compiled-torchao"], "nf4": ["eager-bnb", "liger-bnb", "compiled-bnb"]}
+_ROUNDED = ["nf4", *ALIKE["fp8"], *ALIKE["nf4"]]
 SETUPS = {
     "gpt-oss": [*PEERS, "bf16", "no-grouped"],
     "qwen-moe": [*PEERS, "bf16", "no-grouped"],
     "qwen": [*PEERS[:3], "bf16"],
     "gemma": [*PEERS[:3], "bf16"],
-    "dense": [*PEERS[:3], "bf16", "no-attention", "no-swiglu", "fp8"],
+    "dense": [*PEERS[:3], "bf16", "no-attention", "no-swiglu", "fp8", *_ROUNDED],
     "layers": ["eager", "compiled", "bf16", *ABLATIONS, "fp8"],
     "rank": ["bf16"],
 }
@@ -44,9 +47,14 @@ def main() -> None:
     parser.add_argument("--profiles", type=Path, help="write each kernel's time to this folder")
     parser.add_argument("--no-checks", action="store_true", help="skip gradients and loss curves")
     args = parser.parse_args()
-    if not find_spec("liger_kernel"):
-        print("liger-kernel is not installed, so that peer is left out.")
-        args.without.append("liger")
+    for package, word in (
+        ("liger_kernel", "liger"),
+        ("bitsandbytes", "bnb"),
+        ("torchao", "torchao"),
+    ):
+        if not find_spec(package):
+            print(f"{package} is not installed, so its peers are left out.")
+            args.without += [setup for setup in SETUPS["dense"] if word in setup]
     for package in ("fla", "causal_conv1d"):
         if not find_spec(package):
             print(f"{package} is not installed, so Qwen3.5's peers are slower than they could be.")
@@ -94,7 +102,7 @@ def contend(case: str, setup: str, args: argparse.Namespace, line: Connection, l
     from training_runs import Contender, tune_in_turn
 
     tune_in_turn(lock)
-    checks = case != "rank" and setup not in PEERS + ABLATIONS and not args.no_checks
+    checks = case != "rank" and setup in ("bf16", "fp8") and not args.no_checks
     # A step of the whole rank takes as long as fifteen of the others.
     steps = min(2, args.steps) if case == "rank" else args.steps
     try:
@@ -125,6 +133,12 @@ def judge_case(case: str, results: Results) -> None:
     if peers := [found["rate"] for setup, found in own.items() if setup in PEERS]:
         least = 1.8 if case in _WITH_EXPERTS else 1
         judge(f"{case}: against the best peer", ours["rate"] / max(peers), least=least)
+        if fp8 := own.get("fp8"):
+            least = 1.6 if case == "dense" else 3
+            judge(f"{case}: fp8 against the best bf16 peer", fp8["rate"] / max(peers), least=least)
+    for setup, alike in ALIKE.items():
+        if setup in own and (rates := [own[peer]["rate"] for peer in alike if peer in own]):
+            judge(f"{case}: {setup} against its like", own[setup]["rate"] / max(rates), least=1)
     for setup in sorted(own.keys() & ABLATIONS):
         judge(f"{case}: against {setup}", ours["rate"] / own[setup]["rate"])
     if fp8 := own.get("fp8"):
@@ -139,7 +153,7 @@ def judge_case(case: str, results: Results) -> None:
         gap = abs(fp8["last_losses"] / ours["last_losses"] - 1)
         judge(f"{case}: fp8's last losses against bf16's, in %", 100 * gap, most=2)
     if case != "layers":
-        gap = abs(ours["predicted_gib"] / ours["peak_gib"] - 1)
+        gap = abs(ours["predicted_peak_gib"] / ours["peak_gib"] - 1)
         judge(f"{case}: error of the predicted memory, in %", 100 * gap, most=10)
     if case == "rank":
         judge("rank: GiB left free", ours["free_gib"], least=10)

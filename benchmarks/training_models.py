@@ -18,13 +18,14 @@ from snaketune.train.schedule import seed_for
 from snaketune.weights.checkpoint import Checkpoint
 from snaketune.weights.parts import Part
 from snaketune.weights.tensors.packed import MXFP4, CodeLayout
+from snaketune.weights.tensors.tensor_file import Extent
 
 MEAN_LENGTH = 704
 _BLOCK = 128
 # One rank of eight holds 32 experts. With routing kept local, each token uses 8 of those.
 _R1_RANK = R1 | {"n_routed_experts": 32}
-_RECIPE_LORA = {"rank": 8, "alpha": 16, "targets": ["gate_proj", "up_proj", "down_proj"]}
-_ALL_LINEAR = {"rank": 16, "alpha": 32, "targets": ["all-linear"]}
+RECIPE_LORA = {"rank": 8, "alpha": 16, "targets": ["gate_proj", "up_proj", "down_proj"]}
+ALL_LINEAR = {"rank": 16, "alpha": 32, "targets": ["all-linear"]}
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,21 @@ class Case:
 
 
 CASES = {
-    "gpt-oss": Case(GPT_OSS_20B, _ALL_LINEAR, 48, None, (16, 12, 8), (48, 24)),
-    "qwen-moe": Case(QWEN3_5_35B, _ALL_LINEAR, 48, None, (), (48, 24)),
-    "qwen": Case(QWEN3_5_9B, _ALL_LINEAR, 48, None, (12, 8, 6)),
-    "gemma": Case(GEMMA4_31B, _ALL_LINEAR, 24, None, (6, 4, 3)),
-    "dense": Case(LLAMA_8B, _ALL_LINEAR, 48),
+    "gpt-oss": Case(GPT_OSS_20B, ALL_LINEAR, 48, None, (16, 12, 8), (48, 24)),
+    "qwen-moe": Case(QWEN3_5_35B, ALL_LINEAR, 48, None, (), (48, 24)),
+    "qwen": Case(QWEN3_5_9B, ALL_LINEAR, 48, None, (12, 8, 6)),
+    "gemma": Case(GEMMA4_31B, ALL_LINEAR, 24, None, (6, 4, 3)),
+    "dense": Case(LLAMA_8B, ALL_LINEAR, 48),
     # A small vocabulary, so that the layers are what is timed.
     "layers": Case(
         _R1_RANK | {"num_hidden_layers": 4, "first_k_dense_replace": 0, "vocab_size": 4096},
-        _RECIPE_LORA,
+        RECIPE_LORA,
         samples_per_step=36,
         recomputes=True,
         peer_rows=(),
         peer_recomputed_rows=(12,),
     ),
-    "rank": Case(_R1_RANK, _RECIPE_LORA, samples_per_step=40),
+    "rank": Case(_R1_RANK, RECIPE_LORA, samples_per_step=40),
 }
 
 
@@ -103,6 +104,9 @@ class RandomCheckpoint(Checkpoint):
         if part.expert is None:
             return self.read(part.name)
         return (self._normal(self.matrix_shape(part), str(part)) * 0.02).bfloat16()
+
+    def extent(self, part: Part) -> Extent | None:
+        return None
 
     def block(self, name: str) -> tuple[int, int] | None:
         return (_BLOCK, _BLOCK) if self._is_fp8 and "_proj" in name else None

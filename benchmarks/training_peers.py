@@ -25,7 +25,7 @@ class Peer:
     def __init__(self, case: Case, setup: str, device: torch.device) -> None:
         self._case, self._device, self._is_compiled = case, device, setup.startswith("compiled")
         model_type = case.config["model_type"]
-        if setup == "liger":
+        if setup.startswith("liger"):
             from liger_kernel import transformers as liger
 
             getattr(liger, f"apply_liger_kernel_to_{_LIGER.get(model_type, model_type)}")()
@@ -41,6 +41,12 @@ class Peer:
             )
         # For a type that it knows, PEFT moves the shared experts' targets to the routed ones.
         self._base.config.model_type = "unknown"
+        if setup.endswith("-bnb"):
+            _round_to_nf4(self._base, device)
+        if setup.endswith("-torchao"):
+            from torchao.float8 import convert_to_float8_training
+
+            convert_to_float8_training(self._base.model.layers)
         self._model = get_peft_model(self._base, _lora(case), autocast_adapter_dtype=False).train()
         if self._is_compiled:
             torch._dynamo.config.recompile_limit = 64
@@ -82,6 +88,22 @@ class Peer:
         hidden = self._base.model(input_ids=tokens).last_hidden_state
         cap = getattr(self._base.config, "final_logit_softcapping", None)
         return _compiled_loss(hidden, self._base.lm_head.weight, tokens, cap)
+
+
+def _round_to_nf4(model: Any, device: torch.device) -> None:
+    """As loading with a BitsAndBytesConfig does, without the double quantisation that slows it."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    options = {"compress_statistics": False, "quant_type": "nf4"}
+    for name, layer in list(model.model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            sizes = (layer.in_features, layer.out_features, False, torch.bfloat16)
+            rounded = Linear4bit(*sizes, **options, device="meta")
+            rounded.weight = Params4bit(layer.weight.data, False, **options, module=rounded).to(
+                device
+            )
+            model.model.set_submodule(name, rounded)
+    model.is_loaded_in_4bit = True
 
 
 def _keep_kernels(source: Any) -> None:

@@ -24,6 +24,7 @@ from snaketune.train.compiling import is_hopper
 from snaketune.train.engines.pytorch import TorchEngine
 from snaketune.train.loop import Loop
 from snaketune.train.memory.estimate import GIB, MemoryEstimate
+from snaketune.train.memory.set_ups import SetUps
 from snaketune.train.model import attention, experts, swiglu
 from snaketune.train.model.building import build_network
 from snaketune.train.stages import Train
@@ -59,7 +60,7 @@ class Contender:
     def __init__(self, case: Case, setup: str, folder: Path, device: torch.device) -> None:
         self.case, self.setup, self.folder, self.device = case, setup, folder, device
         torch._inductor.config.autotune_local_cache = False
-        self.is_ours = setup in ("bf16", "fp8", *_SWITCHES)
+        self.is_ours = setup in ("bf16", "fp8", "nf4", *_SWITCHES)
         if setup in _SWITCHES:
             setattr(*_SWITCHES[setup], lambda x: False)
         if device.type == "cuda":
@@ -75,7 +76,7 @@ class Contender:
         if self.is_ours:
             # The engine then finds the proof done.
             whole = RandomCheckpoint(self.case, self.folder, self.device)
-            build_network(self._job(self.case), whole, None)
+            build_network(self.job(self.case), whole, None)
             for recomputes in [False, True] if short.recomputes is None else [short.recomputes]:
                 few = replace(short, samples_per_step=10, recomputes=recomputes)
                 # Two micro-batches, since a second size shows the compiler which sizes vary.
@@ -101,16 +102,7 @@ class Contender:
                 figures["row"] = loop.train_step(next(numbers))
                 return figures["row"]["tokens"]
 
-            engine: Any = loop.engine
-            traits = (
-                self.case.config,
-                engine.checkpoint.is_quantised,
-                True,
-                is_hopper(self.device),
-            )
-            memory = MemoryEstimate(loop.job, engine.structure, *traits)
-            figures |= vars(engine.memory_plan) | {"paths_off": engine.paths_off}
-            figures["predicted_gib"] = memory.peak(engine.memory_plan) / GIB
+            figures |= predictions(loop)
             step()
         else:
             peer = self._peer(self.case)
@@ -182,16 +174,17 @@ class Contender:
 
     def _loop(self, case: Case, data: str = "varied", **settings: Any) -> Loop:
         job, checkpoint = (
-            self._job(case, data, **settings),
+            self.job(case, data, **settings),
             RandomCheckpoint(case, self.folder, self.device),
         )
         return Loop(job, TorchEngine(job, self.device, checkpoint))
 
-    def _job(self, case: Case, data: str = "varied", precision: str = "bf16", **train: Any) -> Any:
+    def job(self, case: Case, data: str = "varied", precision: str = "bf16", **train: Any) -> Any:
         chosen = {
             "samples_per_step": case.samples_per_step,
             "activation_checkpointing": case.recomputes,
             "fp8_compute": self.setup == "fp8",
+            "frozen_weights": "nf4" if self.setup == "nf4" else None,
             "max_steps": 1000,
         }
         unused = {"name": "x", "model": "x", "data": {"train": "x"}, "eval": {"sets": {"x": "x"}}}
@@ -220,6 +213,24 @@ class Contender:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+
+
+def predictions(loop: Loop) -> Figures:
+    """The set-up that the engine chose, and what `snaketune plan` would expect of it."""
+    engine, lengths = loop.engine, loop.samples.lengths
+    traits = (
+        engine.checkpoint.config,
+        engine.checkpoint.is_quantised,
+        True,
+        is_hopper(engine.device),
+    )
+    memory, plan = MemoryEstimate(loop.job, engine.structure, *traits), engine.memory_plan
+    set_ups = SetUps(memory, 0, 0, int(lengths.max()), float(lengths.mean()))
+    return vars(plan) | {
+        "paths_off": engine.paths_off,
+        "predicted_peak_gib": set_ups.peak(plan) / GIB,
+        "predicted_rate": 1 / set_ups.speed.seconds(plan),
+    }
 
 
 def _write_profile(step: Callable[[], int], file: Path) -> None:

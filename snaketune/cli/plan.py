@@ -1,4 +1,4 @@
-"""Show what will run, and estimate its disk space and GPU memory. It builds nothing."""
+"""Show what will run, and estimate its disk space, memory and time. It builds nothing."""
 
 import argparse
 from collections.abc import Iterator
@@ -53,7 +53,8 @@ def memory(runs: Runs, pipeline: Pipeline, gpu_gib: float | None) -> Iterator[st
         if cluster.device_for("train") != "gpu" and not gpu_gib:
             yield f"{step.name}: asks for no GPU."
         elif run.model:
-            kind = (cluster.stage("train").gpu_type or "").lower()
+            asked = cluster.stage("train")
+            kind, longest = (asked.gpu_type or "").lower(), config.train.max_length
             named = {name: gib for name, gib in CARDS.items() if name in kind}
             cards = {"GPU": gpu_gib} if gpu_gib else named or CARDS
-            yield from describe_memory(step, run.model, cards, config.train.max_length)
+            yield from describe_memory(step, run.model, cards, longest, asked.memory_gb)

@@ -80,14 +80,14 @@ class TrainConfig(Section):
     """Tokens that a rank packs into one forward pass. By default what suits the device's memory."""
     activation_checkpointing: NotInKey[bool | None] = None
     """Compute every layer again in the backward pass, or none. By default as memory demands."""
-    frozen_weights: NotInKey[Literal["fp8", "bf16"] | None] = None
-    """Train a quantised model from its download (`fp8`), the default, or from the cast."""
+    frozen_weights: NotInKey[Literal["fp8", "bf16", "nf4"] | None] = None
+    """A quantised model's download (`fp8`, the default) or cast (`bf16`), or QLoRA (`nf4`)."""
     compile: NotInKey[bool | None] = None
     """Compile the layers (`torch` engine). By default on in bf16 on an NVIDIA GPU."""
     offload_activations: NotInKey[bool] = False
-    """Checkpoint activations, and keep the checkpoints in host memory."""
+    """Park each layer's inputs in host memory even if they would fit the GPU."""
     offload_parameters: NotInKey[bool] = False
-    """Keep the frozen weights in host memory between uses (`torch` engine)."""
+    """Stream the layers through the GPU even if they would fit there (`torch` engine)."""
     collective_timeout_seconds: NotInKey[PositiveInt] = 300
     """How long a rank waits for the others before the run stops as hung."""
     log_to: NotInKey[Annotated[list[Literal["tensorboard", "wandb"]], _WORDS]] = Field([])
@@ -101,7 +101,10 @@ class TrainConfig(Section):
     keep_checkpoints: NotInKey[PositiveInt] = 3
     """How many of the newest checkpoints are kept."""
 
-    @classmethod
-    def speed_only(cls) -> set[str]:
+    def key(self) -> dict[str, Any]:
+        """Only NF4 changes the frozen weights' values."""
+        return super().key() | ({"frozen_weights": "nf4"} if self.frozen_weights == "nf4" else {})
+
+    def speed_only(self) -> set[str]:
         """`max_length` is outside the key too, but changes the result through the samples."""
-        return cls.outside_key() - {"max_length"}
+        return self.outside_key() - {"max_length", *self.key()}

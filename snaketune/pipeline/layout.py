@@ -117,10 +117,15 @@ def _check_engine(config: Config, model: dict[str, Any]) -> None:
     for key in ("fp8_compute", "compile"):
         if getattr(train, key) and train.engine != "torch":
             raise UserError(f"train.{key} needs the torch engine. Leave it out.")
-    if train.fp8_compute and (train.parallel.shard > 1 or train.offload_parameters):
+    if train.fp8_compute and train.parallel.shard > 1:
         raise UserError(
-            "train.fp8_compute does not work with train.parallel.shard or "
-            "train.offload_parameters. Leave one of them out."
+            "train.fp8_compute does not work with train.parallel.shard. Leave one of them out."
+        )
+    rivals = train.fp8_compute or train.parallel.shard > 1 or train.engine != "torch"
+    if train.frozen_weights == "nf4" and rivals:
+        raise UserError(
+            "train.frozen_weights: nf4 needs the torch engine, without train.fp8_compute or "
+            "train.parallel.shard. Leave one of them out."
         )
     if train.fp8_compute and config.resolved_precision != "bf16":
         raise UserError("train.fp8_compute needs `precision: bf16`. Set that, or leave it out.")

@@ -260,6 +260,11 @@ class Wiring:
                 "train.frozen_weights: fp8 needs the torch engine and a quantised checkpoint. "
                 "Leave it out. To round a bf16 model, set train.fp8_compute."
             )
+        if train.frozen_weights == "nf4" and self.model.is_quantised:
+            raise UserError(
+                f"train.frozen_weights: nf4 rounds a bf16 model, and {self.config.model.source} is "
+                "quantised already. Leave it out, and the weights stay as they were published."
+            )
         if train.engine != "torch" or train.frozen_weights:
             return train.frozen_weights == "fp8"
         # Both give the same adapter, so a run that the store has on the cast is not made again.

@@ -11,7 +11,6 @@ from snaketune.config.training import TrainConfig
 from snaketune.report import findings
 from snaketune.report.templating import setting
 
-_TRAINING_KEYS = [key for key in TrainConfig.model_fields if key not in TrainConfig.speed_only()]
 _LIBRARIES = {"adapter": "peft", "merged": "transformers"}
 
 
@@ -153,7 +152,7 @@ def _settings(config: dict[str, Any]) -> list[tuple[str, Any]]:
     def only(section: str, *keys: str) -> dict[str, Any]:
         return {key: config[section][key] for key in keys if key in config[section]}
 
-    lora = dict(config["lora"])
+    lora, speed_only = dict(config["lora"]), TrainConfig(**config["train"]).speed_only()
     if "start_from" in lora:
         lora["start_from"] = _last_parts(PurePath(lora["start_from"]))
     shown = {
@@ -161,7 +160,7 @@ def _settings(config: dict[str, Any]) -> list[tuple[str, Any]]:
         "precision": config["precision"],
         "data": only("data", "system", "template_variables", "too_long", "duplicates", "overlap"),
         "lora": lora,
-        "train": only("train", *_TRAINING_KEYS),
+        "train": only("train", *(key for key in TrainConfig.model_fields if key not in speed_only)),
         "merge": config["merge"],
         "eval": only("eval", "instruction", "max_new_tokens", "samples", "temperature", "top_p"),
     }

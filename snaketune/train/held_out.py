@@ -1,6 +1,7 @@
 """A written model's loss on the validation samples, to set beside the adapter's."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -8,9 +9,16 @@ import torch
 from snaketune.data.samples import Samples
 from snaketune.devices import DTYPES
 from snaketune.errors import UserError
-from snaketune.models.loading import load_model
+from snaketune.models.loading import load_model, read_config
+from snaketune.models.measuring import empty_model
+from snaketune.train.memory.fitting import card_bytes
+from snaketune.train.memory.host import free_host_bytes
 from snaketune.train.model.network import Network
-from snaketune.train.packing import pack
+from snaketune.train.packing import MicroBatch, pack
+from snaketune.train.streaming.forward_only import LayerByLayer
+
+# Of the device's memory: for a whole model, and for the hidden states that wait between layers.
+_MODEL_SHARE, _WAITING_SHARE = 0.75, 0.25
 
 
 @torch.no_grad()
@@ -19,11 +27,23 @@ def held_out_loss(
 ) -> float | None:
     if not len(samples):
         return None
-    loaded = load_model(model, device, DTYPES[precision], trust_remote_code)
-    network = Network(loaded.requires_grad_(False))
     # Each sample alone, through transformers' own pass, so that this loss checks training's.
-    micro_batches = pack(samples, range(len(samples)), tokens_per_pass=0)
-    summed = sum(float(network(batch.to(device))) for batch in micro_batches)
+    batches = pack(samples, range(len(samples)), tokens_per_pass=0)
+    summed = sum(map(float, _losses(model, batches, device, DTYPES[precision], trust_remote_code)))
     if not math.isfinite(summed):
         raise UserError(f"The model in {model} gives a loss of {summed} on the validation samples.")
     return summed / int(samples.trained_counts.sum())
+
+
+def _losses(
+    folder: Path, batches: list[MicroBatch], device: torch.device, dtype: torch.dtype, trusts: bool
+) -> Iterator[torch.Tensor]:
+    room = card_bytes(device) if device.type == "cuda" else free_host_bytes()
+    empty = empty_model(read_config(folder, trusts), dtype)
+    if sum(weight.nbytes for weight in empty.parameters()) <= _MODEL_SHARE * room:
+        network = Network(load_model(folder, device, dtype, trusts).requires_grad_(False))
+        return (network(batch.to(device)) for batch in batches)
+    # A waiting sample holds its embedding and its hidden states.
+    each_token = 2 * empty.get_input_embeddings().weight[0].nbytes
+    layers = LayerByLayer(folder, device, dtype, trusts)
+    return layers.losses(batches, int(_WAITING_SHARE * room / each_token))

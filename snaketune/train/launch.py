@@ -64,8 +64,7 @@ def _pause(allocation: Allocation, why: str) -> NoReturn:
 
 
 def _is_in_process(job: TrainJob) -> bool:
-    # FSDP, which does the offloading, needs a process group even for one rank.
-    is_plain = job.settings.engine == "torch" and not job.uses_fsdp and not has_image()
+    is_plain = job.settings.engine == "torch" and not has_image()
     return is_plain and job.nodes * job.ranks_per_node == 1
 
 

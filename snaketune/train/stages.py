@@ -70,7 +70,15 @@ class Train(DistributedStage):
 
     @property
     def uses_fsdp(self) -> bool:
-        return self.settings.parallel.shard > 1 or self.settings.offload_parameters
+        return self.settings.parallel.shard > 1
+
+    @property
+    def can_stream(self) -> bool:
+        return self.settings.engine == "torch" and not self.uses_fsdp
+
+    @property
+    def must_stream(self) -> bool:
+        return self.can_stream and self.settings.offload_parameters
 
     def needed_imports(self) -> list[str]:
         return [*super().needed_imports(), *self.settings.log_to]

@@ -14,7 +14,7 @@ from snaketune.weights.formats import INDEX, SINGLE_FILE
 from snaketune.weights.pairing import find_weights
 from snaketune.weights.parts import Part
 from snaketune.weights.tensors.packed import CodeLayout, PackedTensor
-from snaketune.weights.tensors.tensor_file import DTYPES, Spec, Stored, read_header
+from snaketune.weights.tensors.tensor_file import DTYPES, Extent, Spec, Stored, read_header
 from snaketune.weights.tensors.weight import Weight
 
 if TYPE_CHECKING:
@@ -84,6 +84,18 @@ class Checkpoint:
             for row, strip in weight.cast_strips(start, stop):
                 bits[row - start : row - start + len(strip)] = strip
         return tensor[rows].clone() if rows is not None and len(shape) == 1 else tensor
+
+    def extent(self, part: Part) -> Extent | None:
+        """Where its stored values or codes lie, if that is in one run, output by output."""
+        packed = self._packed(part.name)
+        stored = packed.codes if packed else self._weight(part.name).stored
+        if len(stored.shape) < 2 or part.transposed != bool(packed and packed.packing.transposed):
+            return None
+        rows, row_bytes = range(stored.shape[-2]), stored.columns * DTYPES[stored.dtype][0]
+        if (wanted := rows[part.outputs]).step != 1:
+            return None
+        first = (part.expert or 0) * len(rows) + wanted.start
+        return Extent(stored.path, stored.offset + first * row_bytes, len(wanted) * row_bytes)
 
     def block(self, name: str) -> tuple[int, int] | None:
         """The height and width of the blocks that share a scale, if there is such an fp8 weight."""

@@ -45,6 +45,13 @@ class RecordingLoop(Loop):
         return loss
 
 
+def shared_memory():
+    """The inodes that hold this process's streamed layers."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else []
+    return {line.split()[4] for line in lines if "snaketune-layer" in line}
+
+
 def record(job):
     job.logs.mkdir(parents=True, exist_ok=True)
     sizes, real_read, real_read_fp8 = [], Checkpoint.read, Checkpoint.read_fp8
@@ -57,8 +64,11 @@ def record(job):
         sizes.append((pair := real_read_fp8(*arguments))[0].numel())
         return pair
 
+    earlier = shared_memory()
     with mock.patch.multiple(Checkpoint, read=read, read_fp8=read_fp8):
         loop = RecordingLoop(job, new_engine(job, pick_device(job.device)))
+    mapped = " ".join(sorted(shared_memory() - earlier))
+    (job.output / f"shared-memory-{rank_in(world())}").write_text(mapped)
     (job.output / f"values-read-{rank_in(world())}").write_text(str(sum(sizes)))
     if world():
         torch.distributed.barrier()

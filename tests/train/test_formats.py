@@ -1,22 +1,31 @@
 """Training on 4-bit weights that stay packed, against training on their cast."""
 
+import hashlib
+
+import numpy as np
 import pytest
 import torch
 from published.checkpoints import write_checkpoint
+from safetensors.torch import load_file, save_file
 from train import toys
 from train.bench import adapter, losses
+from train.hardware import DEVICE
 
+from snaketune.train.formats import NF4
 from snaketune.train.formats.four_bit import Int4, ModelOptNvfp4, Mxfp4
 from snaketune.train.formats.fp8 import Fp8Blocks
+from snaketune.train.formats.nf4 import Nf4
 from snaketune.train.loop import Loop
 from snaketune.train.model.experts import StackedLinear
 from snaketune.train.rank import new_engine
 from snaketune.weights.cast import cast
+from snaketune.weights.checkpoint import Checkpoint
+from snaketune.weights.parts import Part
 
 
-def train(model, samples, output):
+def train(model, samples, output, **settings):
     """Returns the model's modules."""
-    job = toys.make_job(model, samples, output, max_steps=2)
+    job = toys.make_job(model, samples, output, max_steps=2, **settings)
     job.logs.mkdir(parents=True, exist_ok=True)
     loop = Loop(job, new_engine(job, torch.device("cpu")))
     loop.run()
@@ -52,3 +61,38 @@ def test_packed_weights_train_to_the_adapter_that_their_cast_does(
     assert found.keys() == wanted.keys()
     assert all(torch.equal(found[key], wanted[key]) for key in wanted)
     assert any(".experts." in key and "lora_B" in key and x.any() for key, x in found.items())
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_nf4_has_the_values_of_bitsandbytes(tmp_path, has_kernel):
+    """The digest is of what bitsandbytes 0.51 gives on a CPU, with blocks of 64."""
+    weight = torch.from_numpy(np.random.PCG64(0).random_raw((4, 96, 192)) / 2**64 - 0.5).sum(0)
+    weight = (weight * 2.0 ** torch.arange(-48, 48)[:, None].div(8).floor()).bfloat16()
+    weight[5, :64] = 0
+    save_file({"w": weight}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    stack = Nf4.read(Checkpoint(tmp_path), [Part("w")], DEVICE)
+    assert stack.data.nbytes + stack.scales.nbytes == NF4.bytes_per_value * weight.numel()
+    found = stack.decode()
+    if has_kernel:
+        kernel = pytest.importorskip("snaketune.train.kernels.four_bit")
+        # Triton's interpreter does not round to nearest.
+        found = kernel.decode(stack.data, stack.scales, 64, stack.scheme, torch.float32).bfloat16()
+    assert hashlib.sha256(found.float().cpu().numpy()).hexdigest()[:16] == "32a87b9cb75ea9af"
+
+
+def test_nf4_training_equals_training_on_the_rounded_weights(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    monkeypatch.setitem(toys.OWN_KINDS, "qwen3", toys.OWN_KINDS["qwen3"] | sizes | {"head_dim": 16})
+    samples, model = (
+        toys.write_samples(tmp_path / "samples"),
+        toys.write_model(tmp_path / "m", "qwen3"),
+    )
+    train(model, samples, tmp_path / "exact")
+    train(model, samples, tmp_path / "nf4", frozen_weights="nf4")
+    tensors = {name: x.clone() for name, x in load_file(model / "model.safetensors").items()}
+    for name in (name for name in tensors if "_proj" in name):
+        tensors[name] = Nf4.read(Checkpoint(model), [Part(name)], torch.device("cpu")).decode()[0]
+    save_file(tensors, model / "model.safetensors")
+    train(model, samples, tmp_path / "rounded")
+    assert losses(tmp_path / "nf4") == losses(tmp_path / "rounded") != losses(tmp_path / "exact")

@@ -17,6 +17,7 @@ LAYOUTS = {
         ("deepseek_v3", "fp32", {"parallel": {"experts": 2, "shard": 4}}),
         ("qwen3_moe", "fp32", {"parallel": {"experts": 2, "shard": 2}} | OFFLOAD),
         ("starved", "bf16", {"parallel": {"experts": 4, "shard": 2}}),
+        ("deepseek_v3", "fp32", {"parallel": {"experts": 2}, "offload_parameters": True}),
     ],
     "colossalai": [
         ("deepseek_v3", "fp32", {"parallel": {"pipeline": 2, "experts": 2}}),
@@ -36,7 +37,7 @@ def test_one_gpu_matches_the_reference(bench, tmp_path, kind, precision):
     check(bench, kind, precision, tmp_path)
 
 
-def test_the_launcher_runs_a_rank_under_nccl(bench, tmp_path):
+def test_the_launcher_streams_layers_through_one_gpu(bench, tmp_path):
     job = bench.job("llama", tmp_path, precision="fp32", **GPU, **OFFLOAD)
     launch_training(job)
     assert losses(tmp_path) == pytest.approx(bench.reference("llama").losses, abs=1e-4)

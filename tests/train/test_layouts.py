@@ -24,6 +24,8 @@ TORCH_LAYOUTS = {
         {"parallel": {"experts": 2, "shard": 2}}
         | {"offload_parameters": True, "offload_activations": True},
     ),
+    "streamed": ("deepseek_v3", {"offload_parameters": True}),
+    "streamed-experts": ("starved", {"parallel": {"experts": 2}, "offload_parameters": True}),
     "conv1d-sharded": ("gpt2", {"parallel": {"shard": 2}}),
 }
 # tests/published compares one process of these with transformers.
@@ -102,6 +104,12 @@ def test_each_rank_reads_only_its_own_slice(torch_runs, colossal_runs):
     assert most_read(torch_runs / "full-shard") == pytest.approx(whole / 4, rel=0.01)
     assert most_read(torch_runs / "experts") < 0.6 * whole
     assert most_read(colossal_runs / "pipeline-and-experts") < 0.45 * whole
+
+
+@pytest.mark.parametrize(("name", "copies"), [("streamed", 1), ("streamed-experts", 2)])
+def test_streaming_ranks_with_the_same_experts_share_one_host_copy(torch_runs, name, copies):
+    mapped = [file.read_text() for file in (torch_runs / name).glob("shared-memory-*")]
+    assert len(mapped) == 4 and all(mapped) and len(set(mapped)) == copies
 
 
 def test_the_starved_model_really_leaves_experts_and_ranks_idle(bench):

@@ -1,13 +1,16 @@
 """What is chosen to fit a card, for published models' sizes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from train import toys
 
-from benchmarks.model_sizes import GEMMA4_31B, GPT_OSS_20B, LLAMA_8B, QWEN3_5_35B
+from benchmarks.model_sizes import GEMMA4_31B, GPT_OSS_20B, LLAMA_8B, LLAMA_70B, QWEN3_5_35B
 from snaketune.models.description import structure_of
 from snaketune.train.memory.estimate import GIB, USABLE_SHARE, MemoryEstimate, MemoryPlan
+from snaketune.train.memory.host import free_host_bytes
+from snaketune.train.memory.set_ups import SetUps
 
 
 def memory(dropout=0.0, config=LLAMA_8B, **train):
@@ -29,34 +32,80 @@ def test_the_estimate_stays_near_what_an_h200_measured(config, tokens, measured)
     assert peak / GIB == pytest.approx(measured, rel=0.03)
 
 
+def set_ups(card, host=1000, longest=2048, is_known=True, **settings):
+    return SetUps(memory(**settings), card * GIB, host * GIB, longest, 700, is_known)
+
+
 def test_narrow_experts_get_micro_batches_that_keep_the_gpu_busy():
-    fit = memory(config=QWEN3_5_35B).fit(140 * GIB, 2048, 700)
-    assert fit.tokens_per_pass > 21_000 and fit.recomputed_layers > 0
+    assert set_ups(140, config=QWEN3_5_35B).chosen().tokens_per_pass > 10_500
 
 
 def test_layers_whose_needs_are_unknown_get_the_smallest_choice():
-    assert memory().fit(140 * GIB, 2048, 700, is_known=False) == MemoryPlan(2112, 32)
+    assert set_ups(140, is_known=False).chosen() == MemoryPlan(2112, 32)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.05])
 @pytest.mark.parametrize("card", [24, 32, 40, 80, 140])
 def test_layers_are_recomputed_only_as_far_as_memory_demands(card, dropout):
-    estimate = memory(dropout)
-    fit = estimate.fit(card * GIB, 2048, 700)
-    assert estimate.peak(fit) <= USABLE_SHARE * card * GIB
-    if fit.recomputed_layers:
-        one_fewer = MemoryPlan(fit.tokens_per_pass, fit.recomputed_layers - 1)
-        assert estimate.peak(one_fewer) > USABLE_SHARE * card * GIB
+    choices = set_ups(card, dropout=dropout)
+    plan = choices.chosen()
+    assert choices.peak(plan) <= USABLE_SHARE * card * GIB and not plan.parks_activations
+    if plan.recomputed_layers:
+        assert not choices.fits(MemoryPlan(plan.tokens_per_pass, plan.recomputed_layers - 1))
 
 
 def test_dropout_a_long_sample_and_a_small_step_each_change_the_choice():
-    usual = memory().fit(80 * GIB, 2048, 700)
+    usual = set_ups(80).chosen()
     assert usual == MemoryPlan(12672, 0)
-    assert memory(0.05).fit(80 * GIB, 2048, 700).tokens_per_pass < usual.tokens_per_pass
-    assert memory().fit(80 * GIB, 32_000, 700).recomputed_layers > 16
-    assert memory(samples_per_step=4).fit(80 * GIB, 2048, 700) == MemoryPlan(4224, 0)
+    assert set_ups(80, dropout=0.05).chosen().tokens_per_pass < usual.tokens_per_pass
+    assert set_ups(80, longest=32_000).chosen().recomputed_layers > 16
+    assert set_ups(80, samples_per_step=4).chosen() == MemoryPlan(4224, 0)
 
 
 def test_what_the_config_sets_is_kept_even_if_it_does_not_fit():
-    estimate = memory(tokens_per_pass=9999, activation_checkpointing=False)
-    assert estimate.fit(24 * GIB, 2048, 700) == MemoryPlan(9999, 0)
+    choices = set_ups(24, tokens_per_pass=9999, activation_checkpointing=False)
+    assert choices.chosen() == MemoryPlan(9999, 0)
+
+
+@pytest.mark.parametrize(
+    ("card", "longest", "kind"),
+    [
+        (80, 2048, "resident"),
+        (24, 2048, "recomputed"),
+        (40, 96_000, "parked"),
+        (12, 2048, "streamed"),
+    ],
+)
+def test_less_room_moves_more_off_the_gpu(card, longest, kind):
+    choices = set_ups(card, longest=longest)
+    assert choices.chosen().kind == kind and choices.fits(choices.chosen())
+
+
+def test_what_fits_stays_on_the_gpu_and_then_in_host_memory():
+    choices = set_ups(80, host=80, config=LLAMA_70B)
+    plan = choices.chosen()
+    assert choices.fits(plan) and 0 < plan.disk_layers < plan.streamed_layers < 80
+    assert not choices.fits(replace(plan, streamed_layers=plan.streamed_layers - 1))
+    assert not choices.fits(replace(plan, disk_layers=plan.disk_layers - 1))
+    assert set_ups(80, config=LLAMA_70B).chosen().disk_layers == 0
+    assert set_ups(80, config=LLAMA_70B, offload_parameters=True).chosen().streamed_layers == 80
+
+
+def test_weights_that_no_file_holds_must_fit_host_memory():
+    choices = set_ups(24, host=24, config=LLAMA_70B, frozen_weights="nf4")
+    assert choices.chosen().disk_layers == 0 and not choices.fits(choices.chosen())
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "name"),
+    [("0::/job/step", "", "memory.max"), ("4:memory:/job/step", "memory", "memory.limit_in_bytes")],
+)
+def test_a_jobs_cgroup_limits_its_host_memory(tmp_path, line, folder, name):
+    step = tmp_path / "sys/fs/cgroup" / folder / "job/step"
+    for made in (step, tmp_path / "proc/self"):
+        made.mkdir(parents=True)
+    assert free_host_bytes(tmp_path) > 5000
+    (tmp_path / "proc/self/cgroup").write_text(f"3:cpu,cpuacct:/other\n{line}\n")
+    (step / name).write_text("max\n")
+    (step.parent / name).write_text("5000\n")
+    assert free_host_bytes(tmp_path) == 5000

@@ -8,7 +8,7 @@ from train import recording, toys
 from train.bench import losses
 
 from snaketune.errors import UserError
-from snaketune.train.model.fast_paths import FAST_PATHS
+from snaketune.train.model.fast_paths import FAST_PATHS, LOCKSTEP
 
 
 def paths_off(output):
@@ -59,6 +59,22 @@ def test_samples_that_a_recurrence_would_mix_are_not_packed(bench, tmp_path, mon
     assert paths_off(kept_apart) == {}
     assert "one packed sample changes another" in paths_off(alone)["packed samples"]
     assert losses(kept_apart) == pytest.approx(losses(alone), abs=1e-5)
+
+
+def test_a_model_with_state_between_layers_streams_one_micro_batch_at_a_time(
+    bench, tmp_path, monkeypatch
+):
+    def carry_state(network, *_):
+        first, last = network.blocks[0], network.blocks[-1]
+        first.register_forward_hook(lambda _, __, y: setattr(last, "rows", y.shape[1]))
+        last.register_forward_hook(lambda _, __, y: y + (y.shape[1] - last.rows))
+
+    paths = {"stateful": carry_state} | FAST_PATHS
+    for module in ("proof", "fast_paths"):
+        monkeypatch.setattr(f"snaketune.train.model.{module}.FAST_PATHS", paths)
+    recording.record(bench.job("llama", tmp_path, offload_parameters=True))
+    assert list(paths_off(tmp_path)) == [LOCKSTEP]
+    bench.assert_matches("llama", tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "deepseek_v3", "granite", "gemma2"])

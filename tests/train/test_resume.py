@@ -72,6 +72,18 @@ def test_two_ranks_killed_during_a_save_resume_bit_for_bit(bench, tmp_path):
     assert_resumed(job.output, before)
 
 
+def test_two_streaming_ranks_resume_after_a_kill_to_the_resident_adapter(bench, tmp_path):
+    job = bench.job("deepseek_v3", tmp_path / "killed", offload_parameters=True, **DROPOUT)
+    resident = bench.job("deepseek_v3", tmp_path / "resident", **DROPOUT)
+    fail(job, "kill", step=6, rank=0, ranks=2)
+    before = rows(job.output)
+    bench.launch([job, resident], 2)
+    assert_resumed(job.output, before)
+    assert losses(job.output) == pytest.approx(losses(resident.output), abs=1e-5)
+    wanted = adapter(resident.output)
+    assert max((t - wanted[name]).abs().max() for name, t in adapter(job.output).items()) < 1e-4
+
+
 @pytest.mark.slow
 def test_four_ranks_resume_as_two_or_one_or_in_colossalai(bench, tmp_path, colossal_packages):
     first = bench.job("qwen3_moe", tmp_path / "4", parallel={"experts": 4, "shard": 2}, **OFTEN)

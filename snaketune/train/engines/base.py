@@ -1,6 +1,9 @@
 """What the loop asks of an engine, and the parts that both engines do alike."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +19,7 @@ from snaketune.train.torch_private import foreach_mul_, foreach_norm
 from snaketune.weights.checkpoint import Checkpoint
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_BUCKET_BYTES = 2**28
 
 
 class Engine(ABC):
@@ -38,8 +42,13 @@ class Engine(ABC):
         self.paths_off: dict[str, str] = {}
         """The fast paths that failed their proof, each with the reason."""
 
-    def create_optimiser(self, model: torch.nn.Module) -> None:
-        settings, self.factors = self.job.settings, list(factors(model))
+    def create_optimiser(self, model: torch.nn.Module, on_host: Mapping[Any, Any] = {}) -> None:
+        """`on_host` has the true parameter for each one of the model's that is only a copy."""
+        settings = self.job.settings
+        self.factors = [
+            replace(factor, parameter=on_host.get(factor.parameter, factor.parameter))
+            for factor in factors(model)
+        ]
         self.optimiser = torch.optim.AdamW(
             [{"params": [factor.parameter for factor in self.factors]}],
             lr=settings.lr,
@@ -63,8 +72,10 @@ class Engine(ABC):
     def gradient_norm(self) -> float:
         """Over the whole adapter, with each tensor counted once."""
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        if gradients := [self.gradient(factor) for factor in self.owned_factors()]:
-            squares += torch.stack(foreach_norm(gradients)).double().square().sum()
+        owned = [self.gradient(factor) for factor in self.owned_factors()]
+        for device in dict.fromkeys(gradient.device for gradient in owned):
+            norms = foreach_norm([gradient for gradient in owned if gradient.device == device])
+            squares += torch.stack(norms).double().square().sum()
         return all_reduce(squares, self.device) ** 0.5
 
     def step(self, lr: float, gradient_scale: float) -> None:
@@ -94,13 +105,23 @@ class Engine(ABC):
     def sum_gradients(self) -> None:
         """An expert's gradient is summed over its replicas only: other ranks hold other experts."""
         for is_expert, group in ((False, self.data_group), (True, self.replica_group)):
-            gradients = [self.gradient(f) for f in self.factors if f.is_expert == is_expert]
-            if gradients and size_of(group) > 1:
-                flat = torch.cat([gradient.flatten() for gradient in gradients])
+            of_kind = [self.gradient(f) for f in self.factors if f.is_expert == is_expert]
+            for gradients in _buckets(of_kind) if size_of(group) > 1 else ():
+                flat = torch.cat([gradient.flatten().to(self.device) for gradient in gradients])
                 dist.all_reduce(flat, group=group)
                 pieces = flat.split([gradient.numel() for gradient in gradients])
                 for gradient, piece in zip(gradients, pieces, strict=True):
                     gradient.copy_(piece.view_as(gradient))
+
+
+def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """The GPU of a streamed model has no room for all of its gradients at once."""
+    start, size = 0, 0
+    for end, tensor in enumerate(tensors, 1):
+        size += tensor.nbytes
+        if size >= _BUCKET_BYTES or end == len(tensors):
+            yield tensors[start:end]
+            start, size = end, 0
 
 
 @torch.no_grad()

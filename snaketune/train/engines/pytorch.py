@@ -1,4 +1,4 @@
-"""The `torch` engine: data parallel, FSDP2 and expert parallel, in any combination.
+"""The `torch` engine: data parallel, expert parallel, and FSDP2 or streamed layers.
 
 Ranks are neighbours within a shard group and within an expert group, so both stay inside a node
 when they fit one. FSDP shards only the frozen weights. The adapter is small, so each rank keeps
@@ -7,28 +7,39 @@ whole what it uses, and its gradients are summed once a step.
 
 import math
 import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+from snaketune.cluster.failures import node_name
 from snaketune.devices import DTYPES
 from snaketune.errors import UserError
 from snaketune.models.loading import loader_name
+from snaketune.models.mapping import TensorMap
 from snaketune.train.compiling import set_compiling, should_compile
-from snaketune.train.distributed import size_of, world
+from snaketune.train.distributed import rank_in, size_of, world
 from snaketune.train.engines.base import Engine
 from snaketune.train.formats import holds_packed
-from snaketune.train.memory.estimate import MemoryPlan
 from snaketune.train.memory.fitting import fit_to_device
 from snaketune.train.model.attention import has_varlen_kernel
+from snaketune.train.model.blocks import slice_long_samples
 from snaketune.train.model.building import build_network
 from snaketune.train.model.experts import Experts
 from snaketune.train.model.network import recompute_blocks
 from snaketune.train.model.weights import hold_packed, place_weights
 from snaketune.train.packing import MicroBatch
+from snaketune.train.schedule import seed_for
 from snaketune.train.stages import TrainJob
+from snaketune.train.streaming.host_memory import SharedMemory
+from snaketune.train.streaming.layers import LayerStream
+from snaketune.train.streaming.loading import load_streamed
+from snaketune.train.streaming.lockstep import in_lockstep, pause_before_layers
+from snaketune.train.streaming.parking import park_activations
 from snaketune.train.torch_private import use_expandable_segments
 from snaketune.weights.checkpoint import Checkpoint
 
@@ -51,24 +62,22 @@ class TorchEngine(Engine):
         self.network, self.layers = built.network, built.layers
         self.structure, self.paths_off = built.structure, built.paths_off
         self.loader = loader_name(self.network.hf_model, self.checkpoint.config)
-        if job.settings.fp8_compute and (reason := self.paths_off.get("packed weights")):
-            raise UserError(f"train.fp8_compute does not work here: {reason}. Leave it out.")
+        if (reason := self.paths_off.get("packed weights")) and (key := _rounding(job)):
+            raise UserError(f"train.{key} does not work here: {reason}. Leave it out.")
         self._fit(job)
         if job.uses_fsdp:
             self._shard(job)
-        if holds_packed(job, self.checkpoint.is_quantised):
-            hold_packed(self.network, job, built.tensors, device)
-        offloads = job.settings.offload_parameters
-        place_weights(self.network, self.network.hf_model, built.tensors, device, offloads)
-        self.create_optimiser(self.network.hf_model)
+        self._load(job, built.tensors)
 
     def forward_backward(self, batches: list[MicroBatch], trained_tokens: int) -> torch.Tensor:
         self.network.train()
         summed = torch.zeros((), dtype=torch.float64, device=self.device)
-        for batch in batches:
-            loss = self.network(batch)
-            (loss / trained_tokens).backward()
-            summed += loss.detach()
+        for losses in self._rounds(batches):
+            (losses.sum() / trained_tokens).backward()
+            summed += losses.detach().double().sum()
+        if self._stream:
+            # The gradients are still on their way to the host.
+            torch.get_device_module(self.device).synchronize()
         for factor in self.factors:
             # A layer that no token reached, in a model that skips idle experts.
             if factor.parameter.grad is None:
@@ -79,7 +88,45 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def evaluate(self, batches: list[MicroBatch]) -> torch.Tensor:
         self.network.eval()
-        return torch.stack([self.network(batch) for batch in batches]).double().sum()
+        return torch.cat(list(self._rounds(batches))).double().sum()
+
+    def _rounds(self, batches: list[MicroBatch]) -> Iterator[torch.Tensor]:
+        """The micro-batches' losses, as many at a time as share a streamed layer's copy."""
+        seed, count = torch.initial_seed(), self.memory_plan.passes_per_round
+
+        def loss(number: int) -> torch.Tensor:
+            # Dropout draws the same, whether or not other micro-batches come in between.
+            torch.manual_seed(seed_for(seed, number))
+            return self.network(batches[number])
+
+        # Rounds of one size, since a short last one would not hide its copies.
+        for numbers in torch.arange(len(batches)).tensor_split(math.ceil(len(batches) / count)):
+            passes = [partial(loss, number) for number in numbers.tolist()]
+            yield torch.stack(in_lockstep(passes) if self._stream else [passes[0]()])
+        if self._stream:
+            self._stream.clear()
+
+    def _load(self, job: TrainJob, tensors: TensorMap) -> None:
+        network, device, plan = self.network, self.device, self.memory_plan
+
+        def load(within: str) -> None:
+            if holds_packed(job, self.checkpoint.is_quantised):
+                hold_packed(network, job, tensors, device, within)
+            offloads = job.uses_fsdp and job.settings.offload_parameters
+            place_weights(network, network.hf_model, tensors, device, offloads, within)
+
+        self._stream: LayerStream | None = None
+        on_host: dict[nn.Parameter, nn.Parameter] = {}
+        if plan.streamed_layers:
+            experts = rank_in(world()) % job.settings.parallel.experts
+            shared = SharedMemory((node_name(), experts), device)
+            self._stream, on_host = load_streamed(network, load, tensors, plan, shared, device)
+            pause_before_layers(network)
+        else:
+            load("")
+        if plan.parks_activations:
+            park_activations(network, self.structure.hidden, device)
+        self.create_optimiser(network.hf_model, on_host)
 
     def _fit(self, job: TrainJob) -> None:
         network, device = self.network, self.device
@@ -90,9 +137,14 @@ class TorchEngine(Engine):
         is_known = network.hands_on_packing and not network.mixes_by_sample
         traits = (len(network.blocks), is_compiled, is_known)
         fit = fit_to_device(job, self.structure, self.checkpoint, device, *traits)
+        # FSDP's gathered weights are new tensors each time, which halves would park.
+        in_halves = not (job.uses_fsdp and fit.parks_activations)
+        recompute_blocks(network.blocks, fit.recomputed_layers, in_halves)
+        if job.settings.parallel.experts == 1:
+            slice_long_samples(network, fit.tokens_per_pass)
         # With room for no tokens, each sample gets a micro-batch of its own.
-        self.memory_plan = fit if network.can_pack else MemoryPlan(0, fit.recomputed_layers)
-        recompute_blocks(network.blocks, fit.recomputed_layers, job.settings.offload_activations)
+        fit = fit if network.can_pack else replace(fit, tokens_per_pass=0)
+        self.memory_plan = fit if network.can_interleave else replace(fit, passes_per_round=1)
 
     def _mesh(self, *sizes: int) -> DeviceMesh:
         """All ranks as (outer, inner) or (outer, middle, inner), given all sizes but the first."""
@@ -126,6 +178,13 @@ class TorchEngine(Engine):
         group = self._mesh(shard)["inner"]
         for module in [*self.network.blocks, self.network]:
             shard_over(module, group)
+
+
+def _rounding(job: TrainJob) -> str | None:
+    """The setting that rounds the frozen weights, if there is one."""
+    if job.settings.frozen_weights == "nf4":
+        return "frozen_weights: nf4"
+    return "fp8_compute" if job.settings.fp8_compute else None
 
 
 def _avoid_fragmentation(device: torch.device) -> None:

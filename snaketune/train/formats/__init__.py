@@ -14,6 +14,7 @@ class WeightFormat(NamedTuple):
 
 
 AS_PUBLISHED = WeightFormat("snaketune.train.formats.reading:AsPublished", None)
+NF4 = WeightFormat("snaketune.train.formats.nf4:Nf4", 1 / 2 + 4 / 64)
 FP8_COMPUTE = WeightFormat("snaketune.train.formats.fp8:Fp8Compute", 1)
 
 
@@ -24,6 +25,8 @@ def choose_format(stage: Train, is_quantised: bool) -> WeightFormat | None:
         return None
     if settings.fp8_compute:
         return FP8_COMPUTE
+    if settings.frozen_weights == "nf4":
+        return NF4
     return AS_PUBLISHED if is_quantised and settings.frozen_weights != "bf16" else None
 
 

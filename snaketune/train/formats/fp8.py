@@ -73,7 +73,7 @@ class Fp8Compute(Fp8Blocks):
 
     @staticmethod
     def backward(grad_outputs: list[torch.Tensor], weights: Any, update: LowRank) -> torch.Tensor:
-        terms = []
+        terms: list[torch.Tensor] = []
         for grad_output, weight in zip(grad_outputs, weights, strict=True):
             # The weight's scales now lie along the sum, so they move into the other operand.
             codes, scales = _quantise_operand(grad_output, weight.scales.t())

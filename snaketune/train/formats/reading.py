@@ -8,7 +8,7 @@ import torch
 from snaketune.devices import DTYPES
 from snaketune.train.formats import choose_format
 from snaketune.train.formats.base import FrozenWeight
-from snaketune.train.formats.four_bit import FourBit
+from snaketune.train.formats.four_bit import Int4, ModelOptNvfp4, Mxfp4, Nvfp4
 from snaketune.train.formats.fp8 import Fp8Blocks
 from snaketune.train.stages import Train
 from snaketune.weights.checkpoint import Checkpoint
@@ -20,7 +20,7 @@ class AsPublished(FrozenWeight):
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, parts: list[Part], device: torch.device) -> Any:
-        formats: list[type[FrozenWeight]] = [Fp8Blocks, *FourBit.__subclasses__()]
+        formats: list[type[FrozenWeight]] = [Fp8Blocks, Mxfp4, Int4, Nvfp4, ModelOptNvfp4]
         return next(filter(None, (each.read(checkpoint, parts, device) for each in formats)), None)
 
 

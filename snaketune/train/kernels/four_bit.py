@@ -4,12 +4,13 @@
 # mypy: allow-untyped-defs
 
 import math
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 
-from snaketune.weights.tensors.packed import INT4, Scheme
+from snaketune.weights.tensors.packed import INT4, MXFP4, Scheme
 
 # A word of eight codes becomes 16 bytes, which is what one thread can store at once.
 WORDS, WARPS = 512, 4
@@ -30,6 +31,7 @@ def decode(
         codes.view(torch.int32),
         scales,
         scales.view(torch.float32) if scheme.global_scale else None,
+        None if scheme == INT4 or scheme.values == MXFP4.values else _table(scheme, codes.device),
         values,
         rows=rows,
         row_words=pairs // 4,
@@ -44,11 +46,17 @@ def decode(
     return values
 
 
+@cache
+def _table(scheme: Scheme, device: torch.device) -> torch.Tensor:
+    return torch.tensor(scheme.values, dtype=torch.float32, device=device)
+
+
 @triton.jit
 def _decode(
     words,
     scales,
     global_scales,
+    table,
     values,
     rows: tl.constexpr,
     row_words: tl.constexpr,
@@ -80,7 +88,9 @@ def _decode(
 
     codes = tl.load(words + first_row * row_words + word, inside, 0)[:, None]
     position = tl.arange(0, 8)[None, :]
-    if is_integer:
+    if table is not None:
+        value = tl.load(table + ((codes >> (4 * position)) & 15))
+    elif is_integer:
         # As the mantissa of 2**23, a code needs no conversion, which is slow.
         shifted = ((codes >> (4 * position)) & 15) | 0x4B000000
         value = shifted.to(tl.float32, bitcast=True) - (2.0**23 + 8)

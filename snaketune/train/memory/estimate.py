@@ -1,7 +1,4 @@
-"""An estimate of one GPU's memory, and the micro-batch size and recomputation that follow from it.
-
-It imports no torch, so `snaketune plan` gives the same answer as the engine.
-"""
+"""An estimate of the memory that a run needs, on one GPU and on its host."""
 
 import math
 import re
@@ -11,13 +8,11 @@ from typing import Any
 
 from snaketune.config.training import LoraConfig
 from snaketune.models.structure import Layer, Matrix, ModelStructure
-from snaketune.train.formats import bytes_per_value, choose_format
+from snaketune.train.formats import AS_PUBLISHED, bytes_per_value, choose_format
 from snaketune.train.stages import Train
 
 GIB = 2**30
 LOSS_ROWS = 4224
-# Of micro-batches. Multiples of 33 × 128 rows cut a matmul into whole waves on Hopper's 132 SMs.
-_SIZES = (42240, 25344, 16896, 12672, 8448, 4224, 2112)
 # The rest is for CUDA and NCCL, fragmentation, and experts that get more than their share.
 USABLE_SHARE = 0.9
 # The value, its gradient and AdamW's two moments, in fp32.
@@ -27,8 +22,6 @@ _UNCOMPILED_FACTOR = 1.4
 _RECURRENT = re.compile(r"linear_attn|mamba|mixer\.(in|out)_proj")
 # transformers' own chunked recurrences keep about a dozen fp32 tensors as wide as their output.
 _PLAIN_RECURRENCE = 24
-# Fitted to Qwen3.5 on an H100: 21,000 tokens of 61 million weights in the 20 ms that the host took.
-_PRODUCTS_WHILE_LAUNCHING = 1.3e12
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,30 @@ class MemoryPlan:
     """The size of a micro-batch. 0 gives each sample one of its own."""
     recomputed_layers: int
     """The first layers: the last ones' activations are the first to be freed."""
+    parks_activations: bool = False
+    streamed_layers: int = 0
+    """The last layers, so that a step starts without waiting. With any, the adapter moves too."""
+    passes_per_round: int = 1
+    """How many micro-batches go through a streamed layer while it is on the GPU."""
+    disk_layers: int = 0
+    """The last of the streamed ones, which have no copy in host memory."""
+
+    @property
+    def kind(self) -> str:
+        if self.streamed_layers or self.parks_activations:
+            return "streamed" if self.streamed_layers else "parked"
+        return "recomputed" if self.recomputed_layers else "resident"
+
+    def described(self) -> str:
+        size = f"passes of {self.tokens_per_pass:,} tokens"
+        if self.streamed_layers:
+            return (
+                f"{self.passes_per_round} {size} at a time, "
+                f"{self.streamed_layers - self.disk_layers} layers from host memory and "
+                f"{self.disk_layers} from disk"
+            )
+        parked = " from inputs in host memory" * self.parks_activations
+        return f"{size}, {self.recomputed_layers} layers recomputed{parked}"
 
 
 def fits_swiglu_kernel(lora: LoraConfig) -> bool:
@@ -56,105 +73,120 @@ class MemoryEstimate:
         is_compiled: bool,
         is_hopper: bool,
     ) -> None:
-        self._stage, self._model, layout = stage, model, stage.settings.parallel
+        self.stage, self.model, layout = stage, model, stage.settings.parallel
         self._value_bytes = 4 if stage.precision == "fp32" else 2
-        self._format = choose_format(stage, is_quantised)
+        self.format = choose_format(stage, is_quantised)
         self._bytes_per_value = partial(bytes_per_value, stage, model_config, is_quantised)
         self._is_compiled = is_compiled
         self._has_own_kernels = is_compiled and is_hopper and stage.precision == "bf16"
-        self._layers = model.layers[-math.ceil(len(model.layers) / layout.pipeline) :]
-        self._matrices = [matrix for layer in self._layers for matrix in layer.matrices]
-        values = (self._held(m) * m.adapter_values(stage.lora) for m in self._matrices)
-        self.adapter = _ADAPTER_BYTES * sum(values)
-        self.weights = self._weights()
+        self.can_stream_from_disk = self.format == AS_PUBLISHED or (
+            not self.format and not is_quantised and stage.precision == "bf16"
+        )
+        self.layers = model.layers[-math.ceil(len(model.layers) / layout.pipeline) :]
+        self.kept = [self._kept(layer) for layer in self.layers]
+        self._matrices = [matrix for layer in self.layers for matrix in layer.matrices]
+        self._layer_bytes = [
+            int(sum(self.held(m) * self._bytes(m) for m in layer.matrices)) for layer in self.layers
+        ]
+        self._adapter_values = [
+            sum(self.held(m) * m.adapter_values(stage.lora) for m in layer.matrices)
+            for layer in self.layers
+        ]
+        self._all_weights, self._rows = self._weights(), max(map(self._sorted_rows, self.layers))
+        self._largest = max((self.held(m) * m.values for m in self._matrices), default=0)
+        self._fuses_experts = self._fuses(self.layers[-1].routed)
 
-    def peak(self, fit: MemoryPlan, longest_sample: int = 0) -> int:
-        fullest = MemoryPlan(max(fit.tokens_per_pass, longest_sample), fit.recomputed_layers)
-        return self.weights + self.adapter + self.activations(fullest)
+    def peak(self, plan: MemoryPlan, longest_sample: int = 0) -> int:
+        return self.weights(plan) + self.adapter(plan) + self.activations(plan, longest_sample)
 
-    def activations(self, fit: MemoryPlan) -> int:
-        settings, hidden, tokens = self._stage.settings, self._model.hidden, fit.tokens_per_pass
+    def weights(self, plan: MemoryPlan) -> int:
+        away = _last(self._layer_bytes, plan.streamed_layers)
+        return self._all_weights - sum(away) + min(2, len(away)) * max(away, default=0)
+
+    def adapter(self, plan: MemoryPlan) -> int:
+        if plan.streamed_layers:
+            # Two layers' values, and one's gradient as it is summed.
+            return _ADAPTER_BYTES * max(self._adapter_values)
+        return _ADAPTER_BYTES * sum(self._adapter_values)
+
+    def activations(self, plan: MemoryPlan, longest_sample: int = 0) -> int:
+        settings, hidden = self.stage.settings, self.model.hidden
+        tokens = max(plan.tokens_per_pass, longest_sample)
         # The torch engine recomputes each half of a layer from that half's own input.
-        inputs = 0 if settings.offload_activations else 2 if settings.engine == "torch" else 1
-        kept = fit.recomputed_layers * inputs * hidden
-        kept += sum(sum(self._kept(layer)) for layer in self._layers[fit.recomputed_layers :])
+        kept = 0 if plan.parks_activations else plan.recomputed_layers * self._inputs() * hidden
+        kept += sum(map(sum, self.kept[plan.recomputed_layers :]))
         # A pipeline's first stage holds a micro-batch for every stage.
         kept *= settings.parallel.pipeline
+        if plan.parks_activations:
+            # Two on their way, and each micro-batch's embedding and hidden states.
+            kept += 2 * (1 + plan.passes_per_round) * hidden
+        mlp_rows = plan.tokens_per_pass if self._slices(plan) else tokens
         # One half of a layer, with its gradients.
-        working = 2 * max(max(self._kept(layer)) for layer in self._layers) * tokens
-        sorted_rows = max(map(self._sorted_rows, self._layers)) * tokens
-        working += sorted_rows if self._fuses(self._layers[-1].routed) else 0
-        if self._format:
+        working = 2 * max(max(attention * tokens, mlp * mlp_rows) for attention, mlp in self.kept)
+        working += self._rows * mlp_rows if self._fuses_experts else 0
+        if self.format:
             # The largest weight, decoded. Our kernel takes the experts' gate and up at once.
-            held = (self._held(m) * m.values for m in self._matrices)
-            working += max(held, default=0) * (2 if self._is_compiled else 6)
+            working += self._largest * (2 if self._is_compiled else 6)
         if settings.parallel.experts > 1:
             # The rows that arrive from other ranks, beside their sorted copy.
-            working += sorted_rows
-        logits = min(tokens, LOSS_ROWS) * self._model.vocabulary * (2 if self._is_compiled else 8)
+            working += self._rows * tokens
+        logits = min(tokens, LOSS_ROWS) * self.model.vocabulary * (2 if self._is_compiled else 8)
         return self._value_bytes * (kept * tokens + max(working, logits + 3 * hidden * tokens))
 
-    def fit(
-        self, card_bytes: float, longest_sample: int, mean_sample: float, is_known: bool = True
-    ) -> MemoryPlan:
-        """The fastest choice that fits and that the config allows, or else the smallest.
+    def host(self, plan: MemoryPlan, longest_sample: int = 0) -> int:
+        """What all the ranks of a node keep there instead of on their GPUs."""
+        ranks, tokens = self.stage.ranks_per_node, max(plan.tokens_per_pass, longest_sample)
+        values = self._inputs() * len(self.layers) * self.model.hidden * plan.parks_activations
+        parked = ranks * plan.passes_per_round * tokens * values * self._value_bytes
+        if not plan.streamed_layers:
+            return parked
+        # Ranks with the same experts share the weights, and one of them copies a checkpoint.
+        different = min(ranks, self.stage.settings.parallel.experts)
+        in_host = _last(self._layer_bytes, plan.streamed_layers)[
+            : plan.streamed_layers - plan.disk_layers
+        ]
+        adapter = sum(self._adapter_values) * (ranks * _ADAPTER_BYTES + different * 12)
+        return parked + adapter + different * sum(in_host)
 
-        Unless it `is_known` what the layers keep, whatever the config leaves open is the smallest.
-        """
-        stage, settings, count = self._stage, self._stage.settings, len(self._layers)
-        # Memory for a size that a rank's share of a step cannot fill is better spent on layers.
-        share = mean_sample * settings.samples_per_step / (stage.nodes * stage.ranks_per_node)
-        # So is that for a size at which reading the weights already takes next to no time.
-        wanted = min(1.25 * share, 80 * self._reading())
-        enough = min((size for size in _SIZES if size >= wanted), default=_SIZES[0])
-        useful = [size for size in _SIZES if size <= enough]
-        sizes = [settings.tokens_per_pass] if settings.tokens_per_pass else useful
-        recomputes = settings.offload_activations or settings.activation_checkpointing
-        counts = range(count + 1) if recomputes is None else [count if recomputes else 0]
-        choices = [MemoryPlan(size, recomputed) for size in sizes for recomputed in counts]
-        for choice in sorted(choices, key=self._relative_time) if is_known else ():
-            if self.peak(choice, longest_sample) <= USABLE_SHARE * card_bytes:
-                return choice
-        return choices[-1]
+    def copied(self, plan: MemoryPlan) -> tuple[int, int]:
+        """In a round's forward pass, from host memory and from disk."""
+        from_disk = sum(_last(self._layer_bytes, plan.disk_layers))
+        weights = sum(_last(self._layer_bytes, plan.streamed_layers))
+        return weights - from_disk + 4 * sum(self._adapter_values), from_disk
 
-    def _relative_time(self, fit: MemoryPlan) -> float:
-        recomputing = 0.4 * fit.recomputed_layers / len(self._layers)
-        tokens = max(fit.tokens_per_pass + self._reading(), self._launching())
-        return (1 + recomputing) * tokens / fit.tokens_per_pass
+    def held(self, matrix: Matrix) -> int:
+        return math.ceil(matrix.copies / self.stage.settings.parallel.experts)
 
-    def _launching(self) -> float:
-        """In tokens. With fewer, the GPU is done with a layer of experts before Python is."""
-        layer = self._layers[-1]
-        used = sum(matrix.used * matrix.values for matrix in layer.matrices)
-        return _PRODUCTS_WHILE_LAUNCHING / used if layer.routed else 0
+    @staticmethod
+    def attends(layer: Layer) -> bool:
+        return not any(_RECURRENT.search(matrix.path) for matrix in layer.attention)
 
-    def _reading(self) -> float:
-        """In tokens. Reading a weight takes about as long as multiplying 200 rows by it."""
-        held = sum(self._held(matrix) * matrix.values for matrix in self._matrices)
-        used = sum(matrix.used * matrix.values for matrix in self._matrices)
-        return 200 * max(1, held / max(1, used))
+    def _inputs(self) -> int:
+        return 2 if self.stage.settings.engine == "torch" else 1
 
-    def _held(self, matrix: Matrix) -> int:
-        return math.ceil(matrix.copies / self._stage.settings.parallel.experts)
+    def _slices(self, plan: MemoryPlan) -> bool:
+        """Whether the MLP takes a long sample in slices, as in layers like Llama's."""
+        is_split = self.stage.can_stream and self.layers[-1].norms == 2
+        is_whole = self.stage.settings.parallel.experts == 1
+        return is_split and is_whole and plan.recomputed_layers == len(self.layers)
 
     def _bytes(self, matrix: Matrix) -> float:
         return matrix.values * self._bytes_per_value(matrix.path)
 
     def _weights(self) -> int:
-        stage, layout = self._stage, self._stage.settings.parallel
-        ends = self._model.embedding_values * self._value_bytes // min(2, layout.pipeline)
-        whole = [sum(self._held(m) * self._bytes(m) for m in x.matrices) for x in self._layers]
+        stage, layout = self.stage, self.stage.settings.parallel
+        ends = self.model.embedding_values * self._value_bytes // min(2, layout.pipeline)
         if not stage.uses_fsdp:
-            return int(ends + sum(whole))
+            return ends + sum(self._layer_bytes)
         sharers = {False: layout.shard, True: max(layout.shard, layout.experts)}
         own = sum(m.copies * self._bytes(m) // sharers[m.copies > 1] for m in self._matrices)
         own = 0 if stage.settings.offload_parameters else own + ends // layout.shard
         # FSDP also gathers the embedding, the head, the layer in use and the next one.
-        return int(own + ends + 2 * max(whole))
+        return int(own + ends + 2 * max(self._layer_bytes))
 
     def _kept(self, layer: Layer) -> tuple[int, int]:
         """The values that a token leaves for the backward pass, in the attention and in the MLP."""
-        hidden = self._model.hidden
+        hidden = self.model.hidden
         # Each norm keeps its input, and the matrices after one keep its output.
         around = (1 + max(2, layer.norms) // 2) * hidden
         attention = around + self._mixing(layer.attention) + self._dropped(layer.attention)
@@ -163,15 +195,15 @@ class MemoryEstimate:
         routed = self._inner(layer.routed, unfused=5) + self._dropped(layer.routed)
         if (
             not self._fuses(layer.routed)
-            or self._stage.settings.fp8_compute
-            or self._stage.settings.parallel.experts > 1
+            or self.stage.settings.fp8_compute
+            or self.stage.settings.parallel.experts > 1
         ):
             routed += self._sorted_rows(layer)
         return int(factor * attention), int(factor * mlp) + routed
 
     def _mixing(self, matrices: list[Matrix]) -> int:
         """What lies between the projections into and out of attention, or a recurrence."""
-        model, hidden = self._model, self._model.hidden
+        model, hidden = self.model, self.model.hidden
         is_recurrent = any(_RECURRENT.search(matrix.path) for matrix in matrices)
         if matrices and model.key_width != model.value_width and not is_recurrent:
             # PyTorch's kernel needs the values and the output as wide as the keys.
@@ -188,21 +220,25 @@ class MemoryEstimate:
         return (1 + model.norms_heads) * inputs + output
 
     def _sorted_rows(self, layer: Layer) -> int:
-        return sum(matrix.used * self._model.hidden for matrix in layer.routed[:1])
+        return sum(matrix.used * self.model.hidden for matrix in layer.routed[:1])
 
     def _fuses(self, mlp: list[Matrix]) -> bool:
-        lora = self._stage.lora
+        lora = self.stage.lora
         is_adapted = sum(bool(matrix.adapter_values(lora)) for matrix in mlp) >= 3
         return self._has_own_kernels and fits_swiglu_kernel(lora) and is_adapted
 
     def _inner(self, mlp: list[Matrix], unfused: int) -> int:
         """With the updates fused into SwiGLU, only the gate and up products are kept."""
         # The width is the side that is not the hidden size.
-        widths = (m.used * (m.inputs + m.outputs - self._model.hidden) for m in mlp)
+        widths = (m.used * (m.inputs + m.outputs - self.model.hidden) for m in mlp)
         return (2 if self._fuses(mlp) else unfused) * max(widths, default=0)
 
     def _dropped(self, matrices: list[Matrix]) -> int:
         """With dropout, each update keeps its own copy of its input, and a mask."""
-        lora = self._stage.lora
+        lora = self.stage.lora
         adapted = (m for m in matrices if lora.dropout and m.adapter_values(lora))
         return 3 * sum(matrix.used * matrix.inputs for matrix in adapted) // 2
+
+
+def _last(items: list[int], count: int) -> list[int]:
+    return items[len(items) - count :]

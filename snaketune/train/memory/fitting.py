@@ -1,4 +1,4 @@
-"""Decide what the config left open: the size of a micro-batch, and recomputation."""
+"""Decide what the config left open: micro-batch size, recomputation, and what leaves the GPU."""
 
 import logging
 
@@ -6,15 +6,19 @@ import torch
 from torch.distributed import ReduceOp
 
 from snaketune.data.samples import Samples
+from snaketune.errors import UserError
 from snaketune.models.structure import ModelStructure
 from snaketune.train.compiling import is_hopper
 from snaketune.train.distributed import all_reduce
 from snaketune.train.memory.estimate import GIB, MemoryEstimate, MemoryPlan
+from snaketune.train.memory.host import free_host_bytes
+from snaketune.train.memory.set_ups import SetUps
 from snaketune.train.packing import default_tokens_per_pass
 from snaketune.train.stages import TrainJob
 from snaketune.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
+_PASSES_WITHOUT_ESTIMATE = 8
 
 
 def fit_to_device(
@@ -27,21 +31,41 @@ def fit_to_device(
     is_known: bool = True,
 ) -> MemoryPlan:
     """Every rank gets the same answer, since the number of collectives follows from it."""
-    settings = job.settings
     if device.type != "cuda" or not structure.layers:
-        # On a GPU with no estimate to go by, fitting matters more than speed.
-        asked = settings.activation_checkpointing
-        recomputes = device.type == "cuda" if asked is None else asked
-        tokens = settings.tokens_per_pass or default_tokens_per_pass(device)
-        return MemoryPlan(tokens, layers if recomputes or settings.offload_activations else 0)
+        return _without_estimate(job, device, layers)
     traits = (checkpoint.config, checkpoint.is_quantised, is_compiled, is_hopper(device))
-    memory = MemoryEstimate(job, structure, *traits)
-    card = all_reduce(torch.cuda.get_device_properties(device).total_memory, device, ReduceOp.MIN)
-    lengths = Samples(job.train.path).lengths
-    fit = memory.fit(card, int(lengths.max()), float(lengths.mean()), is_known)
-    peak = memory.peak(fit, int(lengths.max()))
-    log.info(
-        "Micro-batches of %d tokens, %d layers recomputed: an estimated %.1f of the GPU's %.1f GiB",
-        *(fit.tokens_per_pass, fit.recomputed_layers, peak / GIB, card / GIB),
+    card, host = (
+        all_reduce(x, device, ReduceOp.MIN) for x in (card_bytes(device), free_host_bytes())
     )
-    return fit
+    lengths = Samples(job.train.path).lengths
+    work = (int(lengths.max()), float(lengths.mean()), is_known)
+    set_ups = SetUps(MemoryEstimate(job, structure, *traits), card, host, *work)
+    plan = set_ups.chosen()
+    log.info(
+        "The set-up is %s: %s. It needs an estimated %.1f of the GPU's %.1f GiB.",
+        *(plan.kind, plan.described(), set_ups.peak(plan) / GIB, card / GIB),
+    )
+    if set_ups.host(plan) > host:
+        raise UserError(
+            f"Training needs an estimated {set_ups.host(plan) / GIB:.0f} GiB of host memory for "
+            f"what does not stay on the GPU, and {host / GIB:.0f} GiB are free. Raise "
+            "cluster.stages.train.memory_gb, or use more GPUs. `snaketune plan` shows the choices."
+        )
+    return plan
+
+
+def card_bytes(device: torch.device) -> int:
+    share = torch.cuda.get_per_process_memory_fraction(device)
+    return int(share * torch.cuda.get_device_properties(device).total_memory)
+
+
+def _without_estimate(job: TrainJob, device: torch.device, layers: int) -> MemoryPlan:
+    settings = job.settings
+    tokens = settings.tokens_per_pass or default_tokens_per_pass(device)
+    if job.must_stream:
+        # Only the disk saves a CPU any memory.
+        return MemoryPlan(tokens, layers, True, layers, _PASSES_WITHOUT_ESTIMATE, layers)
+    # On a GPU with no estimate to go by, fitting matters more than speed.
+    asked, parks = settings.activation_checkpointing, settings.offload_activations
+    recomputes = device.type == "cuda" if asked is None else asked
+    return MemoryPlan(tokens, layers if recomputes or parks else 0, parks)

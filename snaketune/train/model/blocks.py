@@ -3,6 +3,7 @@
 Recomputing a half then leaves out its last projection, whose result no gradient needs.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,6 +43,8 @@ def _children(module: Any) -> set[str]:
 
 class _Halves:
     recomputes = False
+    slice_rows = 0
+    """Unless it is 0, a recomputed MLP takes no more rows than this at once."""
 
     def forward(
         self: Any,
@@ -60,9 +63,19 @@ class _Halves:
         # With a Python loop over the samples, each batch would need a graph of its own.
         attend = _compiled_attention_half if packing.uses_varlen else _attention_half
         rows = attend(hidden.flatten(0, -2), positional, packing, self, recomputes)
-        if self.is_usual_mixture:
-            return _run(partial(_mixture, self), rows, recomputes)[None]
-        return _mlp_half(rows, self, recomputes)[None]
+        mlp = _mixture_half if self.is_usual_mixture else _mlp_half
+        if not self.recomputes or not 0 < self.slice_rows < len(rows):
+            return mlp(rows, self, recomputes)[None]
+        # Copies, since a graph that took a view would hold for one size of its base alone.
+        slices = rows.tensor_split(math.ceil(len(rows) / self.slice_rows))
+        return torch.cat([mlp(each.clone(), self, recomputes) for each in slices])[None]
+
+
+def slice_long_samples(network: Network, rows: int) -> None:
+    """Not for experts that span ranks, which must all call them equally often."""
+    for block in network.blocks:
+        if isinstance(block, _Halves):
+            block.slice_rows = rows
 
 
 def _run(half: Callable[[torch.Tensor], Any], rows: torch.Tensor, recomputes: bool) -> Any:
@@ -96,6 +109,10 @@ def _mlp_half(rows: torch.Tensor, block: Any, recomputes: bool) -> torch.Tensor:
 
 
 _compiled_attention_half = compiled(_attention_half)
+
+
+def _mixture_half(rows: torch.Tensor, block: Any, recomputes: bool) -> torch.Tensor:
+    return _run(partial(_mixture, block), rows, recomputes)
 
 
 def _mixture(block: Any, rows: torch.Tensor) -> torch.Tensor:

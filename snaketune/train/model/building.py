@@ -39,7 +39,7 @@ class Built:
 def build_network(job: TrainJob, checkpoint: Checkpoint, expert_group: Group) -> Built:
     config = read_config(job.model.path, job.trust_remote_code)
     model = empty_model(config, DTYPES[job.precision])
-    proof = _agreed(prove(config, job))
+    proof = _agreed(prove(config, job.model.path, job.trust_remote_code))
     if expert_group and GROUPED_EXPERTS in proof.paths_off:
         raise UserError(
             f"train.parallel.experts needs {GROUPED_EXPERTS}, which are off for this model: "
@@ -47,9 +47,7 @@ def build_network(job: TrainJob, checkpoint: Checkpoint, expert_group: Group) ->
         )
     survey, tensors = proof.survey, TensorMap(checkpoint, model)
     structure, module_names = measure(model, survey), list(dict(model.named_modules()))
-    _set_precisions(model, DTYPES[job.precision])
-    _compute_what_is_not_stored(model, tensors)
-    untie(model)
+    prepare_for_loading(model, tensors, DTYPES[job.precision])
     network = with_fast_paths(model, survey, proof.paths, expert_group)
     layers = attach_adapter(model, job, survey.can_train, tensors, module_names)
     if rank_in(world()) == 0:
@@ -58,6 +56,12 @@ def build_network(job: TrainJob, checkpoint: Checkpoint, expert_group: Group) ->
         for note in layers.frozen:
             log.warning("%s", note)
     return Built(network, layers, tensors, structure, proof.paths_off)
+
+
+def prepare_for_loading(model: Any, tensors: TensorMap, dtype: torch.dtype) -> None:
+    _set_precisions(model, dtype)
+    _compute_what_is_not_stored(model, tensors)
+    untie(model)
 
 
 def _agreed(proof: Proof) -> Proof:

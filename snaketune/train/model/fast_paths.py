@@ -23,7 +23,9 @@ from snaketune.train.model.mixers import keep_samples_apart
 from snaketune.train.model.network import Network
 from snaketune.train.model.whole_layers import compile_layers
 
+TEXT_ALONE = "text decoder alone"
 GROUPED_EXPERTS = "grouped experts"
+LOCKSTEP = "micro-batches in lockstep"
 _ATTENTION = "snaketune_packed"
 
 
@@ -75,7 +77,7 @@ def hold(layer: Any, weight: FrozenWeight) -> None:
 
 
 FAST_PATHS: dict[str, Callable[[Network, ModelSurvey, Group], None]] = {
-    "text decoder alone": _drop_towers,
+    TEXT_ALONE: _drop_towers,
     GROUPED_EXPERTS: _group_experts,
     "chunked loss": _chunk_loss,
     "packed attention": _pack_attention,
@@ -85,6 +87,7 @@ FAST_PATHS: dict[str, Callable[[Network, ModelSurvey, Group], None]] = {
     "packed samples": lambda network, *_: keep_samples_apart(network),
     "layer halves": lambda network, *_: split_attention_and_mlp(network),
     "compiled layers": lambda network, *_: compile_layers(network),
+    LOCKSTEP: lambda network, *_: setattr(network, "can_interleave", True),
 }
 """By the name that the log and the report give. A path may build on those before it."""
 

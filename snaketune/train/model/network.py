@@ -2,13 +2,11 @@
 summed loss. fast_paths.py changes it in place."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import save_on_cpu
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
@@ -26,12 +24,14 @@ class Network(nn.Module):
     """Whether some module runs on one packed sample at a time."""
     uses_varlen = False
     """Whether a kernel may take a whole micro-batch at once."""
+    can_interleave = False
+    """Whether several micro-batches may be under way at once, each between two layers."""
     packing: Packing
     """Of the last micro-batch, for modules that no keyword reaches."""
 
     def __init__(self, model: Any, blocks: Sequence[str] = ()) -> None:
         super().__init__()
-        self.hf_model = model
+        self.hf_model, self.block_names = model, list(blocks)
         self.blocks = [model.get_submodule(name) for name in blocks]
         self.head: ChunkedHead | None = None
         self.packable: list[str] = []
@@ -70,21 +70,19 @@ def _subclass(own: Any, methods: type) -> type:
     return type(own.__name__, (methods, own), {"plain_forward": own.forward})
 
 
-def recompute_blocks(blocks: list[Any], count: int, offload: bool) -> None:
-    """Of the first blocks, keep only the input for the backward pass."""
+def recompute_blocks(blocks: list[Any], count: int, in_halves: bool = True) -> None:
+    """Of the first blocks, keep only the input for the backward pass, or each half's input."""
     for block in blocks[:count]:
-        # Offloading wraps whole blocks: a compiled part would send its weights to the host too.
-        if hasattr(block, "recomputes") and not offload:
+        if hasattr(block, "recomputes") and in_halves:
             block.recomputes = True
         else:
-            block.forward = partial(_recomputed, block.forward, offload)
+            block.forward = partial(_recomputed, block.forward)
 
 
-def _recomputed(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    with save_on_cpu(pin_memory=torch.cuda.is_initialized()) if offload else nullcontext():
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def restart_dynamic_rope(rotary: Any) -> None:

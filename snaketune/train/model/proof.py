@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from snaketune.train.model.fast_paths import FAST_PATHS, with_fast_paths
 from snaketune.train.model.network import recompute_blocks
 from snaketune.train.packing import MicroBatch
 from snaketune.train.schedule import seed_for
-from snaketune.train.stages import TrainJob
+from snaketune.train.streaming.lockstep import in_lockstep, pause_before_layers
 
 _LORA = LoraConfig(rank=2, alpha=3)
 # Longer than any window of a small model.
@@ -47,7 +48,7 @@ class Proof:
         return [name for name in FAST_PATHS if name not in self.paths_off]
 
 
-def prove(config: Any, job: TrainJob) -> Proof:
+def prove(config: Any, folder: Path, trust_remote_code: bool) -> Proof:
     key = f"{list(FAST_PATHS.items())} {config.to_json_string(use_diff=False)}"
     if key not in _known:
         # One thread is the fastest for such small matrices.
@@ -55,17 +56,15 @@ def prove(config: Any, job: TrainJob) -> Proof:
         torch.set_num_threads(1)
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                _known[key] = _proof(config, job)
+                _known[key] = _proof(config, folder, trust_remote_code)
         finally:
             torch.set_num_threads(threads)
     return _known[key]
 
 
-def _proof(config: Any, job: TrainJob) -> Proof:
+def _proof(config: Any, folder: Path, trust_remote_code: bool) -> Proof:
     if (small := small_model(config, build_model)) is None:
-        whole = load_model(
-            job.model.path, torch.device("cpu"), torch.float32, job.trust_remote_code
-        )
+        whole = load_model(folder, torch.device("cpu"), torch.float32, trust_remote_code)
         reason = "no small model of this config could be built to prove it on"
         return Proof(survey_of(whole), dict.fromkeys(FAST_PATHS, reason))
     trial = _Trial(small, survey_of(small))
@@ -107,7 +106,8 @@ class _Trial:
         network = with_fast_paths(deepcopy(self._small), self.survey, paths).eval()
         model = network.hf_model
         # A large run recomputes its layers, which goes wrong if they change what they are given.
-        recompute_blocks(network.blocks, len(network.blocks), offload=False)
+        recompute_blocks(network.blocks, len(network.blocks))
+        pause_before_layers(network)
         layers = adaptable_layers(model, self.survey.can_train)
         layers = {
             name: layer
@@ -122,7 +122,10 @@ class _Trial:
         sample, embedded = tokens[_BEFORE:-_AFTER], list[torch.Tensor]()
         model.get_input_embeddings().register_forward_hook(partial(_keep_as_leaf, embedded))
         lengths = (_BEFORE, _LENGTH, _AFTER) if network.can_pack else (0, _LENGTH, 0)
-        loss = network(_micro_batch(tokens if network.can_pack else sample, lengths))
+        batches = [_micro_batch(tokens if network.can_pack else sample, lengths)]
+        # A model that keeps state between its layers would now mix in this one's.
+        batches += [_micro_batch(tokens[:_BEFORE], (0, _BEFORE, 0))] * network.can_interleave
+        loss = in_lockstep([partial(network, batch) for batch in batches])[0]
         loss.backward()
         for others in (slice(0, _BEFORE), slice(-_AFTER, None)) * network.can_pack:
             if any(has_gradient(x, others, len(tokens)) for x in embedded):

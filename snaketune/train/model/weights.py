@@ -34,14 +34,23 @@ def keep_routers_exact(model: nn.Module) -> None:
             tensor.data = tensor.data.float()
 
 
-def hold_packed(network: Network, job: TrainJob, tensors: TensorMap, device: torch.device) -> None:
+def parts_of(name: str, layer: nn.Module) -> list[Part]:
+    """The matrices of the layer's weight, in the model as transformers builds it."""
+    return layer.parts if isinstance(layer, StackedLinear) else [Part(f"{name}.weight")]
+
+
+def hold_packed(
+    network: Network, job: TrainJob, tensors: TensorMap, device: torch.device, within: str = ""
+) -> None:
     """Before `place_weights`. The embedding, the head and the routers keep their precision."""
     packable = set(network.packable)
-    for name, layer in network.hf_model.named_modules():
+    layer: Any
+    for name, layer in network.hf_model.get_submodule(within).named_modules(prefix=within):
         is_stack = isinstance(layer, StackedLinear)
-        if not is_stack and (name not in packable or tensors.tied_to(f"{name}.weight")):
+        is_packable = is_stack or (name in packable and not tensors.tied_to(f"{name}.weight"))
+        if not is_packable or not layer.weight.is_meta:
             continue
-        parts = layer.parts if is_stack else [Part(f"{name}.weight")]
+        parts = parts_of(name, layer)
         stored: list[Any] = [tensors.checked(part, layer.weight.shape[-2:]) for part in parts]
         if None not in stored:
             weight = read_frozen(job, tensors.checkpoint, stored, device)
@@ -52,13 +61,22 @@ def hold_packed(network: Network, job: TrainJob, tensors: TensorMap, device: tor
 
 @torch.no_grad()
 def place_weights(
-    root: nn.Module, model: nn.Module, tensors: TensorMap, device: torch.device, offload: bool
+    root: nn.Module,
+    model: nn.Module,
+    tensors: TensorMap,
+    device: torch.device,
+    offload: bool = False,
+    within: str = "",
 ) -> None:
-    """`root` is what FSDP wraps, and `model` the module in it from which names count."""
+    """`root` is what FSDP wraps, and `model` the module in it from which names count.
+
+    With `within`, only the module of that name gets its weights.
+    """
+    root = model.get_submodule(within) if within else root
     home = torch.device("cpu") if offload else device
     empty = [
         (module, name)
-        for path, module in model.named_modules()
+        for path, module in model.get_submodule(within).named_modules(prefix=within)
         for name, tensor in (
             *module.named_parameters(path, False),
             *module.named_buffers(path, False),

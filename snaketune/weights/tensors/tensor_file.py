@@ -50,6 +50,14 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.dtype][0]
 
 
+class Extent(NamedTuple):
+    """A run of a file's bytes."""
+
+    path: Path
+    offset: int
+    nbytes: int
+
+
 class Stored(NamedTuple):
     """A tensor on disk, seen as a matrix: every dimension but the last is folded into rows."""
 

@@ -26,6 +26,7 @@ from snaketune.train.model.network import recompute_blocks
 from snaketune.train.model.weights import place_weights, untie
 from snaketune.train.packing import MicroBatch
 from snaketune.train.stages import TrainJob
+from snaketune.train.streaming.parking import park_activations
 
 
 def colossal_engine(job: TrainJob, device: torch.device) -> Engine:
@@ -64,11 +65,13 @@ class ColossalEngine(Engine):
         if stages := self.plugin.stage_manager:
             first, end = stages.get_stage_index(stages.distribute_layers(len(network.blocks)))
             network.keep_layers(range(first, end))
-        blocks, offloads = network.blocks, job.settings.offload_activations
+        blocks = network.blocks
         fit = fit_to_device(job, self.structure, checkpoint, self.device, len(blocks), False)
         self.memory_plan = fit
-        recompute_blocks(blocks, fit.recomputed_layers, offloads)
-        place_weights(network, network, tensors, self.device, offload=False)
+        recompute_blocks(blocks, fit.recomputed_layers)
+        place_weights(network, network, tensors, self.device)
+        if fit.parks_activations:
+            park_activations(network, self.structure.hidden, self.device)
         if expert_group:
             # ZeRO refuses a stage with no expert parameter, as one of dense layers would be.
             network.no_expert = torch.nn.Parameter(torch.empty(0), requires_grad=False)

@@ -1,0 +1,109 @@
+"""Park the hidden states that the backward pass needs in host memory, beside the arithmetic.
+
+That pass asks for them in the reverse order, so each one that it takes fetches the next.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from snaketune.train.streaming.copying import PIECE_BYTES
+
+# How many may be on their way, in either direction.
+_IN_FLIGHT = 2
+
+
+class _Parked:
+    on_device: torch.Tensor | None = None
+    copied: Any = None
+    """The event of its last copy."""
+    is_used = False
+
+    def __init__(self, x: torch.Tensor, earlier: "weakref.ref[_Parked] | None") -> None:
+        self.shape, self.earlier = x.shape, earlier
+        # In pieces, since the pinned allocator rounds each size up to a power of two.
+        sizes = map(len, x.view(-1).split(PIECE_BYTES // x.itemsize))
+        self.pieces = [torch.empty(n, dtype=x.dtype, pin_memory=x.is_cuda) for n in sizes]
+
+    def pairs(self, x: torch.Tensor) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        return zip(x.view(-1).split(len(self.pieces[0])), self.pieces, strict=True)
+
+    def __del__(self) -> None:
+        # It was fetched in vain, and its memory must not be used again while that goes on.
+        if self.on_device is not None and self.copied:
+            self.copied.wait()
+
+
+def park_activations(network: nn.Module, hidden: int, device: torch.device) -> None:
+    """Once the network has its weights. Some are as wide as hidden states, and must stay."""
+    held = (getattr(module, "frozen_weight", None) for module in network.modules())
+    weights = [*network.parameters(), *(weight.data for weight in held if weight)]
+    network.forward = partial(_Parking(hidden, weights, device).run, network.forward)
+
+
+class _Parking:
+    """Memory is taken and freed on the main stream, which waits for each copy first."""
+
+    def __init__(self, hidden: int, weights: Iterable[torch.Tensor], device: torch.device) -> None:
+        self._hidden, self._device, self._module = hidden, device, torch.get_device_module(device)
+        self._weights = {weight.untyped_storage() for weight in weights}
+        self._out, self._in = self._module.Stream(), self._module.Stream()
+        self._leaving: deque[tuple[torch.Tensor, Any]] = deque()
+        self._last: weakref.ref[_Parked] | None = None
+
+    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with saved_tensors_hooks(self._pack, self._unpack):
+            return forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _pack(self, x: torch.Tensor) -> Any:
+        x, is_hidden = x.detach(), x.dim() > 1 and x.shape[-1] == self._hidden and x.numel() > 0
+        if not is_hidden or not x.is_contiguous() or x.untyped_storage() in self._weights:
+            return x
+        parked = _Parked(x, self._last)
+        self._out.wait_stream(self._main())
+        with self._module.stream(self._out):
+            for part, piece in parked.pairs(x):
+                piece.copy_(part, non_blocking=True)
+        parked.copied, self._last = self._out.record_event(), weakref.ref(parked)
+        self._leaving.append((x, parked.copied))
+        self._release(_IN_FLIGHT)
+        return parked
+
+    @torch.compiler.disable
+    def _unpack(self, parked: Any) -> torch.Tensor:
+        if not isinstance(parked, _Parked):
+            return parked
+        self._release(0)
+        x, parked.is_used = self._fetched(parked), True
+        self._main().wait_event(parked.copied)
+        following: _Parked | None = parked
+        for _ in range(_IN_FLIGHT):
+            following = following.earlier() if following and following.earlier else None
+            if following and not following.is_used:
+                self._fetched(following)
+        parked.on_device = None
+        return x
+
+    def _fetched(self, parked: _Parked) -> torch.Tensor:
+        if parked.on_device is None:
+            x = parked.on_device = parked.pieces[0].new_empty(parked.shape, device=self._device)
+            self._in.wait_stream(self._main())
+            with self._module.stream(self._in):
+                for part, piece in parked.pairs(x):
+                    part.copy_(piece, non_blocking=True)
+            parked.copied = self._in.record_event()
+        return parked.on_device
+
+    def _release(self, kept: int) -> None:
+        while len(self._leaving) > kept:
+            self._main().wait_event(self._leaving.popleft()[1])
+
+    def _main(self) -> Any:
+        return self._module.current_stream(self._device)

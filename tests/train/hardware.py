@@ -6,7 +6,7 @@ import torch
 from snaketune.train.compiling import is_hopper
 
 HAS_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
 CLUSTER = {"device": "gpu" if HAS_GPU else "cpu"}
 needs_hopper = pytest.mark.skipif(
     HAS_GPU and not is_hopper(DEVICE), reason="this GPU is not a Hopper"

@@ -44,20 +44,20 @@ def random_loop(bench, folder, kind, **settings):
 def gradient(loop, step):
     loop.engine.optimiser.zero_grad()
     loop.forward_backward(step)
-    return torch.cat([loop.engine.gradient(factor).flatten() for factor in loop.engine.factors])
+    return torch.cat([loop.engine.gradient(f).flatten().cpu() for f in loop.engine.factors])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "recomputes", "kernel"),
+    ("kind", "settings", "kernel"),
     [
-        ("sinks", False, "swiglu"),
-        ("delta-net", True, "delta_rule"),
-        ("two-widths", False, "attention"),
+        ("sinks", {"activation_checkpointing": False}, "swiglu"),
+        ("delta-net", {"offload_parameters": True}, "delta_rule"),
+        ("two-widths", {"activation_checkpointing": False}, "attention"),
     ],
 )
 def test_compiled_layers_match_plain_ones_and_serve_every_size(
-    bench, tmp_path, monkeypatch, kind, recomputes, kernel
+    bench, tmp_path, monkeypatch, kind, settings, kernel
 ):
     wanted = gradient(random_loop(bench, tmp_path, kind, precision="fp32", compile=False), 2)
     tolerance = 1e-4
@@ -67,7 +67,7 @@ def test_compiled_layers_match_plain_ones_and_serve_every_size(
     else:
         as_on_a_gpu(monkeypatch.setattr)
         as_on_hopper(monkeypatch.setattr)
-    settings = {"precision": "bf16" if HAS_GPU else "fp32", "activation_checkpointing": recomputes}
+    settings = settings | {"precision": "bf16" if HAS_GPU else "fp32"}
     loop = random_loop(bench, tmp_path, kind, compile=True, **settings)
     assert not loop.engine.paths_off
     # A second size shows the compiler which sizes vary.

@@ -64,7 +64,8 @@ class _Parking:
     @torch.compiler.disable
     def _pack(self, x: torch.Tensor) -> Any:
         x, is_hidden = x.detach(), x.dim() > 1 and x.shape[-1] == self._hidden and x.numel() > 0
-        if not is_hidden or not x.is_contiguous() or x.untyped_storage() in self._weights:
+        can_leave = x.device == self._device and x.is_contiguous()
+        if not is_hidden or not can_leave or x.untyped_storage() in self._weights:
             return x
         parked = _Parked(x, self._last)
         self._out.wait_stream(self._main())

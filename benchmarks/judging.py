@@ -13,5 +13,11 @@ def judge(label: str, value: float, least: float | None = None, most: float | No
         _missed.append(label)
 
 
+def judge_predictions(label: str, figures: dict[str, float]) -> None:
+    for what, most in (("peak_gib", 10), ("rate", 25)):
+        gap = abs(figures[f"predicted_{what}"] / figures[what] - 1)
+        judge(f"{label}: error of the predicted {what}, in %", 100 * gap, most=most)
+
+
 def finish() -> None:
     sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)

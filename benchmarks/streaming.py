@@ -11,7 +11,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from judging import finish, judge
+from judging import finish, judge, judge_predictions
 from streaming_runs import CASES, measure_case
 
 
@@ -32,9 +32,7 @@ def main() -> None:
 def judge_case(name: str, found: dict[str, Any]) -> None:
     case = CASES[name]
     judge(f"{name}: peak GiB", found["peak_gib"], most=case.cap_gib)
-    for what, most in (("peak_gib", 10), ("rate", 25)):
-        gap = abs(found[f"predicted_{what}"] / found[what] - 1)
-        judge(f"{name}: error of the predicted {what}, in %", 100 * gap, most=most)
+    judge_predictions(name, found)
     if case.resident_layers:
         judge(f"{name}: share of the resident rate", found["share"], least=case.least_share)
         judge(f"{name}: tokens/s scaled to all layers", found["scaled"], least=case.least_rate)

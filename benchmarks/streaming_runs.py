@@ -20,7 +20,7 @@ from snaketune.data.samples import SampleWriter
 from snaketune.train.engines.pytorch import TorchEngine
 from snaketune.train.loop import Loop
 from snaketune.train.memory import fitting
-from snaketune.train.memory.estimate import GIB
+from snaketune.train.memory.estimate import GIB, MemoryEstimate, MemoryPlan
 from snaketune.train.streaming import copying
 from snaketune.train.streaming.host_memory import SharedMemory
 from snaketune.weights.parts import Part
@@ -44,7 +44,7 @@ class StreamedCase:
 
 
 _FORCED = {"offload_parameters": True}
-_R1 = Case(R1 | {"first_k_dense_replace": 0}, RECIPE_LORA, samples_per_step=112)
+_R1 = Case(R1 | {"first_k_dense_replace": 0}, RECIPE_LORA, samples_per_step=160)
 _R1_CASE = StreamedCase(_R1, 16, (1, 3), _FORCED)
 _LONG = StreamedCase(Case(LLAMA_8B, ALL_LINEAR, samples_per_step=1), 32, cap_gib=24)
 CASES = {
@@ -76,8 +76,10 @@ class StreamedRun:
                 w.add(tokens, np.ones(len(tokens), bool))
 
     def warm_up(self) -> None:
-        """Compile on two layers. A long sample's one step is long enough to do that too."""
+        """Compile on two small layers. A long sample's first step does that itself."""
         model = replace(self.case.model, samples_per_step=10)
+        if "n_routed_experts" in model.config:
+            model = replace(model, config=model.config | {"n_routed_experts": 32})
         if not self.case.sample_tokens:
             settings = {"activation_checkpointing": True, "tokens_per_pass": 6336}
             settings["offload_parameters"] = False
@@ -94,10 +96,16 @@ class StreamedRun:
         case, started = self.case, time.perf_counter()
         self._cap(case.cap_gib)
         # The host could not hold every layer, so each is copied from the same memory.
-        one_copy = cache(SharedMemory.new_bytes)
+        one_copy, real = cache(SharedMemory.new_bytes), MemoryEstimate.host
+
+        def host(memory: MemoryEstimate, plan: MemoryPlan, longest: int) -> int:
+            return real(
+                memory, replace(plan, disk_layers=max(0, plan.streamed_layers - 1)), longest
+            )
+
         with (
             mock.patch.object(SharedMemory, "new_bytes", one_copy),
-            mock.patch.object(fitting, "free_host_bytes", lambda: 2048 * GIB),
+            mock.patch.object(MemoryEstimate, "host", host),
         ):
             loop = self._loop(case.model, case.layers, case.settings)
         figures = {"start_seconds": round(time.perf_counter() - started)} | predictions(loop)

@@ -14,11 +14,12 @@ import sys
 import tempfile
 import traceback
 from importlib.util import find_spec
+from math import nan
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from judging import finish, judge
+from judging import finish, judge, judge_predictions
 
 PEERS = ["eager", "liger", "compiled", "compiled-experts"]
 # Our bf16 step, with one of our kernels replaced by what PyTorch has.
@@ -133,6 +134,11 @@ def judge_case(case: str, results: Results) -> None:
     if peers := [found["rate"] for setup, found in own.items() if setup in PEERS]:
         least = 1.8 if case in _WITH_EXPERTS else 1
         judge(f"{case}: against the best peer", ours["rate"] / max(peers), least=least)
+        if "compiled-experts" in own:
+            offered = (own[setup]["rate"] for setup in PEERS[:3] if setup in own)
+            judge(
+                f"{case}: against the best unpatched peer", ours["rate"] / max(offered, default=nan)
+            )
         if fp8 := own.get("fp8"):
             least = 1.6 if case == "dense" else 3
             judge(f"{case}: fp8 against the best bf16 peer", fp8["rate"] / max(peers), least=least)
@@ -152,9 +158,7 @@ def judge_case(case: str, results: Results) -> None:
         judge(f"{case}: gradient error with fp8 compute", fp8["gradient_error"], most=0.5)
         gap = abs(fp8["last_losses"] / ours["last_losses"] - 1)
         judge(f"{case}: fp8's last losses against bf16's, in %", 100 * gap, most=2)
-    if case != "layers":
-        gap = abs(ours["predicted_peak_gib"] / ours["peak_gib"] - 1)
-        judge(f"{case}: error of the predicted memory, in %", 100 * gap, most=10)
+    judge_predictions(case, ours)
     if case == "rank":
         judge("rank: GiB left free", ours["free_gib"], least=10)
         if rate := results.get("layers bf16", {}).get("rate"):

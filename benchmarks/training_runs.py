@@ -226,9 +226,12 @@ def predictions(loop: Loop) -> Figures:
     )
     memory, plan = MemoryEstimate(loop.job, engine.structure, *traits), engine.memory_plan
     set_ups = SetUps(memory, 0, 0, int(lengths.max()), float(lengths.mean()))
+    # The steps that are timed may all be smaller than a micro-batch could be.
+    steps = (int(lengths[loop.schedule.samples(step)].sum()) for step in range(1, 7))
+    fullest = replace(plan, tokens_per_pass=min(plan.tokens_per_pass, max(steps)))
     return vars(plan) | {
         "paths_off": engine.paths_off,
-        "predicted_peak_gib": set_ups.peak(plan) / GIB,
+        "predicted_peak_gib": set_ups.peak(fullest) / GIB,
         "predicted_rate": 1 / set_ups.speed.seconds(plan),
     }
 

@@ -83,7 +83,7 @@ class TrainConfig(Section):
     frozen_weights: NotInKey[Literal["fp8", "bf16", "nf4"] | None] = None
     """A quantised model's download (`fp8`, the default) or cast (`bf16`), or QLoRA (`nf4`)."""
     compile: NotInKey[bool | None] = None
-    """Compile the layers (`torch` engine). By default on in bf16 on an NVIDIA GPU."""
+    """Compile the layers (`torch` engine). By default in bf16 on NVIDIA, if the run is long."""
     offload_activations: NotInKey[bool] = False
     """Park each layer's inputs in host memory even if they would fit the GPU."""
     offload_parameters: NotInKey[bool] = False

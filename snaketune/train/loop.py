@@ -16,6 +16,7 @@ from snaketune.models.rope import rope_switch
 from snaketune.store.checkpoints import SavedSteps
 from snaketune.train import throughput
 from snaketune.train.checkpoints import Checkpointer
+from snaketune.train.compile_cache import CompileCache
 from snaketune.train.distributed import all_reduce, rank_in, size_of, world
 from snaketune.train.engines.base import Engine
 from snaketune.train.methods.adapter import first_value, write_adapter
@@ -33,6 +34,8 @@ class Loop:
         self.samples, self.validation = Samples(job.train.path), Samples(job.validation.path)
         self.schedule = Schedule(job, len(self.samples))
         self.checkpoints = Checkpointer(job, engine)
+        self._compiled = CompileCache(job.state)
+        self._compiled.load()
         self._packer = ThreadPoolExecutor(1)
         self._packed_ahead: dict[int, Future[list[MicroBatch]]] = {}
         self.done, self.seconds = self.checkpoints.resume()
@@ -64,6 +67,7 @@ class Loop:
                     self.seconds = time.monotonic() - started
                     if self.is_leader:
                         self.metrics.flush()
+                        self._compiled.save_once()
                     self.checkpoints.begin(step, self.seconds)
                 if stops:
                     break
@@ -123,6 +127,7 @@ class Loop:
             "frozen": self.engine.layers.frozen,
         }
         write_json(job.output / "summary.json", summary | self.metrics.summary())
+        self._compiled.remove()
 
     def _pack(self, samples: Samples, chosen: Sequence[int]) -> list[MicroBatch]:
         engine, group = self.engine, self.engine.data_group

@@ -37,7 +37,8 @@ def random_loop(bench, folder, kind, **settings):
     torch.manual_seed(0)
     for factor in loop.engine.factors:
         if factor.names[0].endswith("lora_B.weight"):
-            factor.parameter.data.normal_(std=0.02)
+            # Drawn on the CPU, where a streamed adapter lives.
+            factor.parameter.data.copy_(torch.randn(factor.parameter.shape) * 0.02)
     return loop
 
 

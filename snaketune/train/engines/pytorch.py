@@ -25,7 +25,7 @@ from snaketune.train.compiling import set_compiling, should_compile
 from snaketune.train.distributed import rank_in, size_of, world
 from snaketune.train.engines.base import Engine
 from snaketune.train.formats import holds_packed
-from snaketune.train.memory.fitting import fit_to_device
+from snaketune.train.memory.fitting import fit_to_device, is_worth_compiling
 from snaketune.train.model.attention import has_varlen_kernel
 from snaketune.train.model.blocks import slice_long_samples
 from snaketune.train.model.building import build_network
@@ -131,7 +131,8 @@ class TorchEngine(Engine):
     def _fit(self, job: TrainJob) -> None:
         network, device = self.network, self.device
         network.uses_varlen = has_varlen_kernel(device, DTYPES[job.precision])
-        is_compiled = should_compile(job.settings.compile, network.uses_varlen, device)
+        pays = is_worth_compiling(job, self.structure, self.checkpoint, device)
+        is_compiled = should_compile(job.settings.compile, network.uses_varlen and pays, device)
         set_compiling(is_compiled, may_fail=not job.settings.compile)
         # Masks and scores grow with the square of a micro-batch, and plain recurrences keep much.
         is_known = network.hands_on_packing and not network.mixes_by_sample

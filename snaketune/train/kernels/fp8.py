@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from snaketune.train.operators import operator
+
 _TILE = 128
 
 
@@ -29,7 +31,13 @@ def transposed(codes: torch.Tensor) -> torch.Tensor:
     return result
 
 
-@torch.library.custom_op("snaketune::quantise", mutates_args=())
+def _new_outputs(x: Any, factors: Any, choices: Any, places: Any) -> Any:
+    rows = x.shape[0] if places is None else places.numel()
+    codes = x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn)
+    return codes, x.new_empty(rows, 1, dtype=torch.float32)
+
+
+@operator("quantise", _new_outputs)
 def quantise(
     x: torch.Tensor,
     factors: torch.Tensor | None,
@@ -42,15 +50,6 @@ def quantise(
     arguments = (x.contiguous(), factors, choices, places, codes, scales, columns, padded, copies)
     _quantise[(rows,)](*arguments, num_warps=min(16, max(4, padded // 2048)))
     return codes, scales
-
-
-def _new_outputs(x: Any, factors: Any, choices: Any, places: Any) -> Any:
-    rows = x.shape[0] if places is None else places.numel()
-    codes = x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn)
-    return codes, x.new_empty(rows, 1, dtype=torch.float32)
-
-
-quantise.register_fake(_new_outputs)
 
 
 @triton.jit

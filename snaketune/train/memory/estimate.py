@@ -88,11 +88,13 @@ class MemoryEstimate:
         self._layer_bytes = [
             int(sum(self.held(m) * self._bytes(m) for m in layer.matrices)) for layer in self.layers
         ]
-        self._adapter_values = [
+        self.adapter_values = [
             sum(self.held(m) * m.adapter_values(stage.lora) for m in layer.matrices)
             for layer in self.layers
         ]
-        self._all_weights, self._rows = self._weights(), max(map(self._sorted_rows, self.layers))
+        self._all_weights = self._weights()
+        self.rows = max(map(self._sorted_rows, self.layers))
+        """The values that a token has once it is copied for each of its experts."""
         self._largest = max((self.held(m) * m.values for m in self._matrices), default=0)
         self._fuses_experts = self._fuses(self.layers[-1].routed)
 
@@ -106,8 +108,8 @@ class MemoryEstimate:
     def adapter(self, plan: MemoryPlan) -> int:
         if plan.streamed_layers:
             # Two layers' values, and one's gradient as it is summed.
-            return _ADAPTER_BYTES * max(self._adapter_values)
-        return _ADAPTER_BYTES * sum(self._adapter_values)
+            return _ADAPTER_BYTES * max(self.adapter_values)
+        return _ADAPTER_BYTES * sum(self.adapter_values)
 
     def activations(self, plan: MemoryPlan, longest_sample: int = 0) -> int:
         settings, hidden = self.stage.settings, self.model.hidden
@@ -122,14 +124,16 @@ class MemoryEstimate:
             kept += 2 * (1 + plan.passes_per_round) * hidden
         mlp_rows = plan.tokens_per_pass if self._slices(plan) else tokens
         # One half of a layer, with its gradients.
-        working = 2 * max(max(attention * tokens, mlp * mlp_rows) for attention, mlp in self.kept)
-        working += self._rows * mlp_rows if self._fuses_experts else 0
-        if self.format:
-            # The largest weight, decoded. Our kernel takes the experts' gate and up at once.
-            working += self._largest * (2 if self._is_compiled else 6)
+        attention, mlp = (max(sizes) for sizes in zip(*self.kept, strict=True))
+        decoded = self._largest * (1 if self._is_compiled else 3) if self.format else 0
+        working = 2 * mlp * mlp_rows + 2 * decoded
+        if self._fuses_experts:
+            # Our kernel takes the gate and up at once, but only when half of the rest is freed.
+            working = max(2 * mlp * mlp_rows + decoded, (mlp + self.rows) * mlp_rows + 2 * decoded)
         if settings.parallel.experts > 1:
             # The rows that arrive from other ranks, beside their sorted copy.
-            working += self._rows * tokens
+            working += self.rows * tokens
+        working = max(working, 2 * attention * tokens)
         logits = min(tokens, LOSS_ROWS) * self.model.vocabulary * (2 if self._is_compiled else 8)
         return self._value_bytes * (kept * tokens + max(working, logits + 3 * hidden * tokens))
 
@@ -145,14 +149,14 @@ class MemoryEstimate:
         in_host = _last(self._layer_bytes, plan.streamed_layers)[
             : plan.streamed_layers - plan.disk_layers
         ]
-        adapter = sum(self._adapter_values) * (ranks * _ADAPTER_BYTES + different * 12)
+        adapter = sum(self.adapter_values) * (ranks * _ADAPTER_BYTES + different * 12)
         return parked + adapter + different * sum(in_host)
 
     def copied(self, plan: MemoryPlan) -> tuple[int, int]:
         """In a round's forward pass, from host memory and from disk."""
         from_disk = sum(_last(self._layer_bytes, plan.disk_layers))
         weights = sum(_last(self._layer_bytes, plan.streamed_layers))
-        return weights - from_disk + 4 * sum(self._adapter_values), from_disk
+        return weights - from_disk + 4 * sum(self.adapter_values), from_disk
 
     def held(self, matrix: Matrix) -> int:
         return math.ceil(matrix.copies / self.stage.settings.parallel.experts)

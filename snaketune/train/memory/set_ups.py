@@ -15,6 +15,8 @@ _SIZES = (42240, 25344, 16896, 12672, 8448, 4224, 2112)
 _PASSES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 # A step can be longer than the mean.
 _MARGIN = 1.25
+# Hosts and disks differ more than GPUs do, so each further use of them must gain this much.
+_DOUBT = 0.07
 
 
 class SetUps:
@@ -29,10 +31,11 @@ class SetUps:
     ) -> None:
         """Unless it `is_known` what the layers keep, only the smallest sizes are tried."""
         self.memory, stage, self._settings = memory, memory.stage, memory.stage.settings
+        self.card_bytes, self.host_bytes = card_bytes, host_bytes
         self._card, self._host = USABLE_SHARE * card_bytes, USABLE_SHARE * host_bytes
         samples = max(1, self._settings.samples_per_step / (stage.nodes * stage.ranks_per_node))
-        self._work = Workload(longest_sample, mean_sample, mean_sample * samples)
-        self.speed, self._is_known = SpeedEstimate(memory, self._work), is_known
+        self.work = Workload(longest_sample, mean_sample, mean_sample * samples)
+        self.speed, self._is_known = SpeedEstimate(memory, self.work), is_known
 
     def chosen(self) -> MemoryPlan:
         """The fastest that fits and that the config allows, or else the smallest."""
@@ -45,10 +48,10 @@ class SetUps:
         return [self._best(plans) for plans in kinds.values()]
 
     def peak(self, plan: MemoryPlan) -> int:
-        return self.memory.peak(plan, self._work.longest)
+        return self.memory.peak(plan, self.work.longest)
 
     def host(self, plan: MemoryPlan) -> int:
-        return self.memory.host(plan, self._work.longest)
+        return self.memory.host(plan, self.work.longest)
 
     def fits(self, plan: MemoryPlan) -> bool:
         return self.peak(plan) <= self._card and self.fits_host(plan)
@@ -57,10 +60,16 @@ class SetUps:
         return self.host(plan) <= self._host
 
     def _best(self, plans: Iterable[MemoryPlan]) -> MemoryPlan:
-        by_speed = sorted(plans, key=self.speed.seconds)
+        by_speed = sorted(plans, key=self._cost)
         fitting = (plan for plan in by_speed if self.fits(plan))
         return next(fitting, None) or min(
             by_speed, key=lambda plan: (not self.fits_host(plan), self.peak(plan))
+        )
+
+    def _cost(self, plan: MemoryPlan) -> float:
+        moves = plan.parks_activations + bool(plan.streamed_layers)
+        return self.speed.seconds(plan) * (
+            1 + _DOUBT * (moves + plan.disk_layers / len(self.memory.layers))
         )
 
     def _sizes(self) -> list[int]:
@@ -68,7 +77,7 @@ class SetUps:
             return [size]
         # Memory is better spent on layers than on a size that a step cannot fill, or on one at
         # which reading the weights already takes next to no time.
-        wanted = min(_MARGIN * self._work.tokens, 80 * self.speed.reading)
+        wanted = min(_MARGIN * self.work.tokens, 80 * self.speed.reading)
         enough = min((size for size in _SIZES if size >= wanted), default=_SIZES[0])
         return [size for size in _SIZES if size <= enough]
 
@@ -91,7 +100,7 @@ class SetUps:
         if not stage.must_stream and not (stage.can_stream and may_recompute):
             return
         for size in self._sizes():
-            in_step = _MARGIN * self._work.tokens / max(size, self._work.mean)
+            in_step = _MARGIN * self.work.tokens / max(size, self.work.mean)
             enough = min((each for each in _PASSES if each >= in_step), default=math.inf)
             for passes in (each for each in _PASSES if each <= enough):
                 yield self._placed(MemoryPlan(size, count, True, count, passes))

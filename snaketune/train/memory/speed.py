@@ -4,18 +4,16 @@ from typing import NamedTuple
 
 from snaketune.train.memory.estimate import MemoryEstimate, MemoryPlan
 
-# These are for one second, and fitted to the figures in docs/performance.md.
+# Fitted to the figures in docs/performance.md. Rates are for one second.
 _OPERATIONS = 650e12
-_SECONDS_PER_KEPT_VALUE = 3.4e-12
-_HOST_BYTES = 50e9
+_SECONDS_PER_KEPT_VALUE, _SECONDS_PER_ROUTED_VALUE = 3.4e-12, 12e-12
+_HOST_BYTES, _HOST_OPTIMISER_VALUES = 40e9, 1e9
 # An assumption: about what one NVMe drive reads.
 _DISK_BYTES = 5e9
-# A disk may well be slower, so host memory wins where the two seem alike.
-_DISK_DOUBT = 0.1
 # Reading a weight takes about as long as multiplying this many rows by it.
 _ROWS_PER_READ = 200
-# Python launches a layer of experts in about 10 ms, in which Qwen3.5 gets through 10,500 tokens.
-_PRODUCTS_WHILE_LAUNCHING = 0.65e12
+# What Python needs to launch a layer's work for one micro-batch, without experts and with them.
+_LAUNCH_SECONDS = (0.004, 0.01)
 # As shares of a layer's forward and backward passes together.
 _FORWARD, _RECOMPUTING = 0.47, 0.4
 _PARKING = 1.02
@@ -38,14 +36,14 @@ class SpeedEstimate:
         decodes = memory.format and not memory.stage.settings.fp8_compute
         self.reading = _ROWS_PER_READ * max(1, held / used) * (2.5 if decodes else 1)
         """What a pass spends on reading and decoding the weights, in tokens."""
-        last = memory.layers[-1]
-        in_last = sum(matrix.used * matrix.values for matrix in last.matrices)
-        self._launching = _PRODUCTS_WHILE_LAUNCHING / in_last if last.routed else 0
+        self._launching = sum(_LAUNCH_SECONDS[bool(layer.routed)] for layer in memory.layers)
         pairs = sum(memory.attends(layer) for layer in memory.layers) * work.mean
         operations = 4 * used * (0.6 if memory.stage.settings.fp8_compute else 1)
-        operations += 4 * pairs * model.heads * (model.key_width + model.value_width) / 2
+        operations += 4.5 * pairs * model.heads * (model.key_width + model.value_width)
         kept = sum(map(sum, memory.kept))
         self._layers = operations / _OPERATIONS + kept * _SECONDS_PER_KEPT_VALUE
+        routed = memory.rows * sum(bool(layer.routed) for layer in memory.layers)
+        self._layers += routed * _SECONDS_PER_ROUTED_VALUE
         self._head = 4 * model.hidden * model.vocabulary / _OPERATIONS
 
     def seconds(self, plan: MemoryPlan) -> float:
@@ -56,8 +54,8 @@ class SpeedEstimate:
         from_host, from_disk = self._memory.copied(plan)
         # A node's ranks read the same files together.
         copying = (from_host / _HOST_BYTES + from_disk / _DISK_BYTES) / self._round(plan)
-        doubt = 1 + _DISK_DOUBT * plan.disk_layers / len(self._memory.layers)
-        return self._head + doubt * (max(forward, copying) + max(backward, copying))
+        optimiser = sum(self._memory.adapter_values) / _HOST_OPTIMISER_VALUES / self._work.tokens
+        return self._head + optimiser + max(forward, copying) + max(backward, copying)
 
     def disk_rate(self, plan: MemoryPlan) -> float:
         """The bytes a second at which the disk must read if the GPU is not to wait."""
@@ -67,11 +65,11 @@ class SpeedEstimate:
         return min(self._work.tokens, plan.passes_per_round * self._pass(plan))
 
     def _pass(self, plan: MemoryPlan) -> float:
-        return max(plan.tokens_per_pass, self._work.mean)
+        return min(max(plan.tokens_per_pass, self._work.mean), self._work.tokens)
 
     def _arithmetic(self, plan: MemoryPlan) -> tuple[float, float]:
         tokens = self._pass(plan)
-        both = self._layers * max(tokens + self.reading, self._launching) / tokens
+        both = max(self._layers * (tokens + self.reading), self._launching) / tokens
         both *= _PARKING if plan.parks_activations else 1
         recomputing = _RECOMPUTING * plan.recomputed_layers / len(self._memory.layers)
         return both * _FORWARD, both * (1 - _FORWARD + recomputing)

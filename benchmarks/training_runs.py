@@ -186,6 +186,8 @@ class Contender:
             "fp8_compute": self.setup == "fp8",
             "frozen_weights": "nf4" if self.setup == "nf4" else None,
             "max_steps": 1000,
+            # Even for the few layers of a warm-up.
+            "compile": self.device.type == "cuda",
         }
         unused = {"name": "x", "model": "x", "data": {"train": "x"}, "eval": {"sets": {"x": "x"}}}
         config = load_config(

@@ -13,6 +13,7 @@ from snaketune.preflight.toolchain import missing_tool
 from snaketune.train.distributed import all_reduce
 from snaketune.train.torch_private import (
     allow_recompiles,
+    allow_side_effects_in_checkpoints,
     mark_rows_dynamic,
     prefer_oldest_graph,
     run_uncompiled_on_errors,
@@ -50,6 +51,7 @@ def set_compiling(is_on: bool, may_fail: bool = False) -> None:
         # One function serves every kind of layer, with and without gradients and recomputation.
         allow_recompiles(64)
         prefer_oldest_graph()
+        allow_side_effects_in_checkpoints()
 
 
 def is_compiling() -> bool:

@@ -45,6 +45,11 @@ def allow_recompiles(count: int) -> None:
     torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
 
 
+def allow_side_effects_in_checkpoints() -> None:
+    """With the `kernels` package installed, transformers' attention sets a variable as it runs."""
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 def use_expandable_segments() -> None:
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 

@@ -182,6 +182,8 @@ def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
     for angles in rotation:
         kept.pop(angles.data_ptr(), None)
     assert [x.shape for x in kept.values()] == [hidden.shape[1:]] * 2
+    # After a break, a half would run uncompiled and keep just as little.
+    assert not counters["graph_break"]
 
 
 @pytest.mark.parametrize(("kind", "compiles"), [("llama", True), ("deepseek_v3", False)])

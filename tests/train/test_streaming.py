@@ -46,8 +46,13 @@ def change_plan(monkeypatch):
 @pytest.fixture
 def copies(monkeypatch):
     """The sources of all that is copied in."""
-    found, real = [], copying.Copier.fill
-    monkeypatch.setattr(copying.Copier, "fill", lambda *args: found.extend(args[2]) or real(*args))
+    found, real = [], copying.Transfer.__init__
+
+    def start(transfer, pairs, *rest):
+        found.extend(source for _, source in pairs)
+        real(transfer, pairs, *rest)
+
+    monkeypatch.setattr(copying.Transfer, "__init__", start)
     return found
 
 

@@ -72,9 +72,9 @@ class Engine(ABC):
     def gradient_norm(self) -> float:
         """Over the whole adapter, with each tensor counted once."""
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        owned = [self.gradient(factor) for factor in self.owned_factors()]
-        for device in dict.fromkeys(gradient.device for gradient in owned):
-            norms = foreach_norm([gradient for gradient in owned if gradient.device == device])
+        for gradients in _buckets([self.gradient(factor) for factor in self.owned_factors()]):
+            # Even those in host memory, since the GPU is done with them several times sooner.
+            norms = foreach_norm([each.to(self.device, non_blocking=True) for each in gradients])
             squares += torch.stack(norms).double().square().sum()
         return all_reduce(squares, self.device) ** 0.5
 

@@ -75,9 +75,6 @@ class TorchEngine(Engine):
         for losses in self._rounds(batches):
             (losses.sum() / trained_tokens).backward()
             summed += losses.detach().double().sum()
-        if self._stream:
-            # The gradients are still on their way to the host.
-            torch.get_device_module(self.device).synchronize()
         for factor in self.factors:
             # A layer that no token reached, in a model that skips idle experts.
             if factor.parameter.grad is None:
@@ -102,9 +99,13 @@ class TorchEngine(Engine):
         # Rounds of one size, since a short last one would not hide its copies.
         for numbers in torch.arange(len(batches)).tensor_split(math.ceil(len(batches) / count)):
             passes = [partial(loss, number) for number in numbers.tolist()]
+            if self._stream:
+                self._stream.passes = len(passes)
             yield torch.stack(in_lockstep(passes) if self._stream else [passes[0]()])
         if self._stream:
             self._stream.clear()
+            # The host's adapter is still being read, and its gradients written.
+            torch.get_device_module(self.device).synchronize()
 
     def _load(self, job: TrainJob, tensors: TensorMap) -> None:
         network, device, plan = self.network, self.device, self.memory_plan

@@ -1,5 +1,6 @@
 """An estimate of a set-up's time on Hopper, without communication between ranks."""
 
+import math
 from typing import NamedTuple
 
 from snaketune.train.memory.estimate import MemoryEstimate, MemoryPlan
@@ -62,7 +63,9 @@ class SpeedEstimate:
         return self._memory.copied(plan)[1] / self._round(plan) / self._arithmetic(plan)[0]
 
     def _round(self, plan: MemoryPlan) -> float:
-        return min(self._work.tokens, plan.passes_per_round * self._pass(plan))
+        """Its tokens. A step that is a little longer than the mean may need one more round."""
+        rounds = math.ceil(1.1 * self._work.tokens / (plan.passes_per_round * self._pass(plan)))
+        return max(self._work.mean, self._work.tokens / rounds)
 
     def _pass(self, plan: MemoryPlan) -> float:
         return min(max(plan.tokens_per_pass, self._work.mean), self._work.tokens)

@@ -5,22 +5,24 @@ graphs and whatever autograd saved all find it again when it is back.
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from snaketune.train.streaming.copying import Copier, Source, bytes_of
+from snaketune.train.streaming.copying import FileReader, Source, Transfer, bytes_of
 from snaketune.train.streaming.lockstep import call_before_backward
 
 
 class LayerStream:
+    passes = 1
+    """How many micro-batches now take each layer in turn."""
+
     def __init__(self, device: torch.device) -> None:
-        self._copier = Copier(device)
+        self._device, self._reader = device, FileReader(device)
         self._layers: list[list[tuple[torch.Tensor, list[Source]]]] = []
-        self._present: dict[int, list[Future[None]]] = {}
+        self._present: dict[int, Transfer] = {}
 
     def add(self, block: nn.Module, moving: list[tuple[torch.Tensor, list[Source]]]) -> None:
         """The next layer, and its tensors that now leave, each with where its bytes are."""
@@ -42,23 +44,23 @@ class LayerStream:
         for wanted in (number, following):
             if wanted not in self._present and 0 <= wanted < len(self._layers):
                 self._fetch(wanted)
-        self._wait(number)
+        self._present[number].complete()
+        if following in self._present:
+            # A share for each micro-batch, or its parked inputs would queue behind a whole layer.
+            self._present[following].send(1 / self.passes)
 
     def _fetch(self, number: int) -> None:
-        copies = self._present[number] = []
+        pairs: list[tuple[torch.Tensor, Source]] = []
         for tensor, sources in self._layers[number]:
-            tensor.untyped_storage().resize_(sum(source.nbytes for source in sources))
-            copies += self._copier.fill(bytes_of(tensor), sources)
+            sizes = [source.nbytes for source in sources]
+            tensor.untyped_storage().resize_(sum(sizes))
+            pairs += zip(bytes_of(tensor).split(sizes), sources, strict=True)
+        self._present[number] = Transfer(pairs, self._reader, self._device)
 
     def _keep_only(self, *wanted: int) -> None:
         for number in self._present.keys() - wanted:
-            self._wait(number)
+            self._present.pop(number).settle()
             self._shrink(number)
-            del self._present[number]
-
-    def _wait(self, number: int) -> None:
-        while self._present[number]:
-            self._present[number].pop().result()
 
     def _shrink(self, number: int) -> None:
         for tensor, _ in self._layers[number]:

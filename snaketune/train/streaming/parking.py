@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from snaketune.train.streaming.copying import PIECE_BYTES
+from snaketune.train.streaming.copying import PIECE_BYTES, inward_stream
 
 # How many may be on their way, in either direction.
 _IN_FLIGHT = 2
@@ -53,7 +53,7 @@ class _Parking:
     def __init__(self, hidden: int, weights: Iterable[torch.Tensor], device: torch.device) -> None:
         self._hidden, self._device, self._module = hidden, device, torch.get_device_module(device)
         self._weights = {weight.untyped_storage() for weight in weights}
-        self._out, self._in = self._module.Stream(), self._module.Stream()
+        self._out, self._in = self._module.Stream(), inward_stream(device)
         self._leaving: deque[tuple[torch.Tensor, Any]] = deque()
         self._last: weakref.ref[_Parked] | None = None
 

@@ -162,7 +162,8 @@ def test_a_compiled_and_recomputed_layer_keeps_only_its_two_inputs(
     if kind in toys.FOR_OWN_KERNELS and not HAS_GPU:
         as_on_hopper(monkeypatch.setattr)
     precision = "bf16" if HAS_GPU else "fp32"
-    job = bench.job(kind, tmp_path, precision=precision, activation_checkpointing=True)
+    settings = {"activation_checkpointing": True, "tokens_per_pass": 999}
+    job = bench.job(kind, tmp_path, precision=precision, **settings)
     # The loop gives the adapter its first values.
     network = Loop(job, TorchEngine(job, DEVICE)).engine.network.train()
     (batch,) = pack(Samples(bench.samples / "train"), range(9), 999)

@@ -176,11 +176,12 @@ class Wiring:
         grades: Inputs,
         problems: dict[str, Made],
     ) -> Step:
-        held_out = None
-        # A model that needs a server does not fit the one device that measures this loss.
-        if self.config.eval.backend == "transformers":
-            validation = samples.output("validation")
-            validate = Validate(model=merge.output(), samples=validation, **self._inference())
+        held_out, settings = None, self.config.eval
+        # With a server that runs elsewhere, the config may name no device that could do this.
+        if not settings.server.tuned:
+            inputs = {"model": merge.output(), "samples": samples.output("validation")}
+            is_served = settings.backend == "server"
+            validate = Validate(**inputs, is_served=is_served, **self._inference())
             held_out = self.graph.add(validate).output()
         stage = Compare(
             prepare=samples.output(),

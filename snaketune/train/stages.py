@@ -19,6 +19,8 @@ from snaketune.stage import Sizes, Stage
 from snaketune.store.step import Input
 from snaketune.train.start import resolve_lora
 
+_STREAMING_IMPORTS = ("greenlet", "psutil")
+
 
 class Train(DistributedStage):
     """Train a LoRA adapter on the prepared samples."""
@@ -81,7 +83,7 @@ class Train(DistributedStage):
         return self.can_stream and self.settings.offload_parameters
 
     def needed_imports(self) -> list[str]:
-        return [*super().needed_imports(), *self.settings.log_to]
+        return [*super().needed_imports(), *_STREAMING_IMPORTS, *self.settings.log_to]
 
     def image(self, cluster: ClusterConfig) -> ImageConfig | None:
         image = super().image(cluster)
@@ -137,7 +139,7 @@ class Validate(Stage):
     target = "evaluate"
     resources = "generate"
     repeatable = False
-    imports = ("torch", "transformers")
+    imports = ("torch", "transformers", *_STREAMING_IMPORTS)
 
     model: Input
     samples: Input
@@ -145,6 +147,11 @@ class Validate(Stage):
     trust_remote_code: bool
     device: NotInKey[str]
     gpus: NotInKey[int]
+    is_served: NotInKey[bool] = False
+
+    def image(self, cluster: ClusterConfig) -> ImageConfig | None:
+        """A server's image need not have our packages."""
+        return cluster.image_for("train") if self.is_served else super().image(cluster)
 
     def run(self, job: Job) -> None:
         import torch

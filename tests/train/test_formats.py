@@ -11,6 +11,7 @@ from train import toys
 from train.bench import adapter, losses
 from train.hardware import DEVICE
 
+from snaketune.config.training import TrainConfig
 from snaketune.train.formats import NF4
 from snaketune.train.formats.four_bit import Int4, ModelOptNvfp4, Mxfp4
 from snaketune.train.formats.fp8 import Fp8Blocks
@@ -79,6 +80,12 @@ def test_nf4_has_the_values_of_bitsandbytes(tmp_path, has_kernel):
         # Triton's interpreter does not round to nearest.
         found = kernel.decode(stack.data, stack.scales, 64, stack.scheme, torch.float32).bfloat16()
     assert hashlib.sha256(found.float().cpu().numpy()).hexdigest()[:16] == "32a87b9cb75ea9af"
+
+
+def test_of_the_frozen_weights_formats_only_nf4_changes_the_key():
+    keys = [TrainConfig(frozen_weights=kind).key() for kind in (None, "fp8", "bf16", "nf4")]
+    assert keys[0] == keys[1] == keys[2] != keys[3]
+    assert "frozen_weights" not in TrainConfig(frozen_weights="nf4").speed_only()
 
 
 def test_nf4_training_equals_training_on_the_rounded_weights(tmp_path, monkeypatch):

@@ -2,12 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from train import toys
 
-from benchmarks.model_sizes import GEMMA4_31B, GPT_OSS_20B, LLAMA_8B, LLAMA_70B, QWEN3_5_35B
+from benchmarks.model_sizes import (
+    GEMMA4_31B,
+    GPT_OSS_20B,
+    LLAMA_8B,
+    LLAMA_70B,
+    QWEN3_5_9B,
+    QWEN3_5_35B,
+)
+from snaketune.data.samples import SampleWriter
 from snaketune.models.description import structure_of
+from snaketune.train.memory import fitting
 from snaketune.train.memory.estimate import GIB, USABLE_SHARE, MemoryEstimate, MemoryPlan
 from snaketune.train.memory.host import free_host_bytes
 from snaketune.train.memory.set_ups import SetUps
@@ -89,6 +100,30 @@ def test_what_fits_stays_on_the_gpu_and_then_in_host_memory():
     assert not choices.fits(replace(plan, disk_layers=plan.disk_layers - 1))
     assert set_ups(80, config=LLAMA_70B).chosen().disk_layers == 0
     assert set_ups(80, config=LLAMA_70B, offload_parameters=True).chosen().streamed_layers == 80
+
+
+@pytest.mark.parametrize(
+    ("config", "steps", "card", "is_worth_it"),
+    [
+        (LLAMA_8B, 5, 80, False),
+        (LLAMA_8B, 500, 80, True),
+        (LLAMA_8B, 5, 12, True),
+        (QWEN3_5_9B, 5, 140, True),
+    ],
+)
+def test_only_a_short_run_that_loses_nothing_else_stays_uncompiled(
+    tmp_path, monkeypatch, config, steps, card, is_worth_it
+):
+    with SampleWriter(tmp_path / "train") as writer:
+        writer.add([1] * 700, [True] * 700)
+    monkeypatch.setattr(fitting, "card_bytes", lambda _: card * GIB)
+    monkeypatch.setattr(fitting, "is_hopper", lambda _: True)
+    monkeypatch.setattr(fitting, "all_reduce", lambda value, *_: value)
+    settings = {"tokens_per_pass": None, "samples_per_step": 32, "max_steps": steps}
+    job = toys.make_job(Path(), tmp_path, Path(), precision="bf16", **settings)
+    checkpoint = SimpleNamespace(config=config, is_quantised=False)
+    found = fitting.is_worth_compiling(job, structure_of(config), checkpoint, torch.device("cuda"))
+    assert found == is_worth_it
 
 
 def test_weights_that_no_file_holds_must_fit_host_memory():

@@ -7,7 +7,7 @@ import pytest
 from commands import printed, snaketune
 from workflow.work_folder import TINY, WorkFolder
 
-from benchmarks.model_sizes import R1
+from benchmarks.model_sizes import LLAMA_70B, R1
 from snaketune import ROOT
 from snaketune.builtin.tiny_deepseek import CONFIG
 
@@ -29,14 +29,45 @@ def locked(hub, tmp_path):
     return tmp_path
 
 
-def test_r1_on_one_node_needs_no_cast_and_fits_only_the_larger_card(locked):
+def test_r1_on_one_node_needs_no_cast_and_stays_only_on_the_larger_card(locked):
     said = plan(locked, ROOT / "config/deepseek-r1-one-node.yaml")
     assert not re.search(r"^cast", said, re.MULTILINE)
     assert re.search(r"^download.model +will run +689GB", said, re.MULTILINE)
     assert re.search(r"^merge +will run +689GB", said, re.MULTILINE)
     assert re.search(r"h200 .*: fits, an estimated 12\d\.\d GiB", said)
-    assert re.search(r"h100 .*: DOES NOT FIT.*\n.*\n.*train.parallel: \{experts: 16\}", said)
+    assert re.search(r"h100 .*: fits.*\n +streamed: ", said)
+    assert "would stay on 16 of these GPUs" in said and "{experts: 16}" in said
     assert not list(locked.glob("store/*-*"))
+
+
+@pytest.mark.parametrize("preset", ["one-gpu", "8-h100"])
+def test_r1_is_streamed_from_the_host_memory_that_its_preset_asks_for(locked, preset):
+    said = plan(locked, ROOT / f"config/deepseek-r1-{preset}.yaml")
+    assert re.search(r"h100 .*: fits.*\n +streamed: .* and 0 from disk", said)
+    assert re.search(r"^ +recomputed .* does not fit$", said, re.MULTILINE)
+    assert "nf4" not in said
+
+
+def test_a_small_host_streams_from_disk_and_learns_what_that_costs(locked):
+    def row(memory_gb):
+        flags = ("--set", f"cluster.stages.train.memory_gb={memory_gb}")
+        said = plan(locked, ROOT / "config/deepseek-r1-one-gpu.yaml", *flags)
+        return [float(x) for x in re.search(r"\* streamed(.*)", said)[1].split()]
+
+    (_, host, disk, hours), (_, more_host, no_disk, fewer_hours) = row(256), row(1024)
+    assert host < 256 < more_host and no_disk == 0 < disk and hours > 2 * fewer_hours
+
+
+def test_nf4_is_only_suggested_and_is_refused_for_a_quantised_model(locked, hub):
+    files = {"config.json": json.dumps(LLAMA_70B), "model.safetensors": "weights"}
+    hub.publish("lab/large", files)
+    preset, nf4 = ROOT / "config/deepseek-r1-one-gpu.yaml", ("--set", "train.frozen_weights=nf4")
+    dense = ("--set", "model.source=lab/large", "--set", "merge.dtype=bf16")
+    said = plan(locked, preset, *dense)
+    assert re.search(r"h100 .*: fits.*\n +streamed: ", said) and "frozen_weights: nf4" in said
+    assert "streamed: " not in plan(locked, preset, *dense, *nf4)
+    refused = snaketune("plan", "--configfile", preset, *nf4, cwd=locked)
+    assert refused.returncode and "is quantised already" in refused.stderr
 
 
 def test_the_recipes_layout_counts_the_cast_and_the_named_card(locked):

@@ -129,7 +129,8 @@ def test_hub_sources_are_pinned_in_the_results_and_the_token_is_stored_nowhere(
 
 
 def test_the_four_large_presets_differ_only_in_their_model():
-    configs = [yaml.safe_load(f.read_text()) for f in LARGE_PRESETS if "one-node" not in f.name]
+    configs = [yaml.safe_load(file.read_text()) for file in LARGE_PRESETS]
+    configs = [config for config in configs if config["cluster"]["nodes"] > 1]
     assert len({config.pop("model")["source"] for config in configs}) == 4
     assert len({config.pop("name") for config in configs}) == 4
     assert all(config == configs[0] for config in configs)

@@ -45,15 +45,15 @@ class MemoryPlan:
         return "recomputed" if self.recomputed_layers else "resident"
 
     def described(self) -> str:
-        size = f"passes of {self.tokens_per_pass:,} tokens"
         if self.streamed_layers:
             return (
-                f"{self.passes_per_round} {size} at a time, "
+                f"rounds of {self.passes_per_round} × {self.tokens_per_pass:,} tokens, "
                 f"{self.streamed_layers - self.disk_layers} layers from host memory and "
                 f"{self.disk_layers} from disk"
             )
         parked = " from inputs in host memory" * self.parks_activations
-        return f"{size}, {self.recomputed_layers} layers recomputed{parked}"
+        layers = f"{self.recomputed_layers} layers recomputed{parked}"
+        return f"passes of {self.tokens_per_pass:,} tokens, {layers}"
 
 
 def fits_swiglu_kernel(lora: LoraConfig) -> bool:

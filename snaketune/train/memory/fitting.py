@@ -60,7 +60,7 @@ def is_worth_compiling(
     plain = _set_ups(job, structure, checkpoint, device, is_compiled=False)
     plan, lengths = plain.chosen(), Samples(job.train.path).lengths
     tokens = Schedule(job, len(lengths)).steps * plain.work.tokens
-    is_simple = plan.kind == "resident" and all(map(plain.memory.attends, structure.layers))
+    is_simple = not plan.parks_activations and all(map(plain.memory.attends, structure.layers))
     return not is_simple or tokens * plain.speed.seconds(plan) > _SHORT_RUN_SECONDS
 
 

@@ -51,8 +51,9 @@ def train(job: TrainJob, alone: bool) -> None:
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The GPU ran out of memory: {'. '.join(str(error).split('. ')[1:3])}. Lower "
-            "train.tokens_per_pass, set train.activation_checkpointing, or divide the model "
-            "further with train.parallel. None of these changes the result, and the run resumes."
+            "train.tokens_per_pass, set train.activation_checkpointing or "
+            "train.offload_parameters, or divide the model further with train.parallel. None of "
+            "these changes the result, and the run resumes."
         ) from None
     if not alone:
         dist.destroy_process_group()

@@ -54,6 +54,11 @@ def use_expandable_segments() -> None:
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
+def write_counts(module: torch.nn.Module) -> list[int]:
+    """How often each parameter has been changed in place."""
+    return [parameter._version for parameter in module.parameters()]
+
+
 def map_tensors(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
     module._apply(function)
 

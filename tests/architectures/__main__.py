@@ -37,6 +37,7 @@ def main():
     parser.add_argument("types", nargs="*", help="run these again, and no others")
     parser.add_argument("--failures", action="store_true", help="run again all that are not right")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--streamed", action="store_true", help="train with streamed layers")
     parser.add_argument("--write-docs", action="store_true", help="update docs/models.md")
     options = parser.parse_args()
     if unknown := set(options.types) - set(model_types()):
@@ -49,7 +50,7 @@ def main():
         if name not in known or (options.failures and known[name].outcome != RIGHT)
     ]
     if due:
-        sweep(due, folder, options.precision)
+        sweep(due, folder, {"precision": options.precision, "offload_parameters": options.streamed})
     results = read_results(folder)
     outcomes = Counter(result.outcome for result in results.values())
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
@@ -58,7 +59,7 @@ def main():
     sys.exit(bool(outcomes[CRASHED] + outcomes[WRONG]))
 
 
-def sweep(names, folder, precision):
+def sweep(names, folder, settings):
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -70,7 +71,7 @@ def sweep(names, folder, precision):
     forks = multiprocessing.get_context("fork")
     for name in names:
         started, work = time.monotonic(), _emptied(folder / name)
-        process = forks.Process(target=_try, args=(name, work, precision))
+        process = forks.Process(target=_try, args=(name, work, settings))
         process.start()
         process.join(TIME_LIMIT)
         process.kill()
@@ -86,11 +87,11 @@ def read_results(folder):
     return {file.parent.name: _read(file) for file in sorted(folder.glob("*/result.json"))}
 
 
-def _try(name, work, precision):
+def _try(name, work, settings):
     with (work / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    _write(try_architecture(name, work, precision), work)
+    _write(try_architecture(name, work, **settings), work)
 
 
 def _emptied(folder):

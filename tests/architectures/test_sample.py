@@ -59,7 +59,7 @@ def test_a_model_that_cannot_be_tuned_is_refused_by_name(tmp_path, model_type, c
 )
 def test_the_sweep_notices_one_wrong_tensor(tmp_path, monkeypatch, file, finding):
     def spoiling(folder, precision, train_and_merge=trial.train_and_merge):
-        train_and_merge(folder, precision)
+        train_and_merge(folder, precision=precision)
         (path,) = folder.glob(file)
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         tensors[next(name for name in tensors if "v_proj" in name)] *= 1.1

@@ -44,7 +44,7 @@ class WrongError(Exception):
     """The run ended well, but its result is not what transformers and PEFT compute."""
 
 
-def try_architecture(model_type, folder, precision="fp32"):
+def try_architecture(model_type, folder, precision="fp32", **settings):
     def ended(outcome, error):
         reason = str(error) if outcome == WRONG else f"{type(error).__name__}: {error}"
         reason = " ".join(reason.replace(str(folder / "base"), "the model").split())
@@ -60,7 +60,7 @@ def try_architecture(model_type, folder, precision="fp32"):
         # Only a refusal while planning counts. A later one has cost the user the download.
         if refusal := describe(read_json(folder / "base/config.json")).get("refusal"):
             return Result(model_type, REFUSED if f"'{model_type}'" in refusal else CRASHED, refusal)
-        train_and_merge(folder, precision)
+        train_and_merge(folder, precision=precision, **settings)
     except Exception as error:
         return ended(CRASHED, error)
     try:
@@ -69,14 +69,16 @@ def try_architecture(model_type, folder, precision="fp32"):
         return ended(WRONG, error)
 
 
-def train_and_merge(folder, precision):
+def train_and_merge(folder, **settings):
     random = np.random.default_rng(0)
     for name, count in {"train": 12, "validation": 3}.items():
         with SampleWriter(folder / "samples" / name) as writer:
             for length in random.integers(10, 21, count):
                 writer.add(random.integers(TEXT_TOKENS, size=length), np.arange(length) >= 2)
     places = (folder / "base", folder / "samples", folder / "run")
-    launch_training(make_job(*places, precision=precision, **_TRAINING))
+    # A step then has several micro-batches, to take each streamed layer in turn.
+    size = {"tokens_per_pass": 32} if settings.get("offload_parameters") else {}
+    launch_training(make_job(*places, **settings, **_TRAINING | size))
     merge(folder / "base", folder / "run/adapter", folder / "merged")
 
 

@@ -36,7 +36,12 @@ def memory(dropout=0.0, config=LLAMA_8B, **train):
 
 @pytest.mark.parametrize(
     ("config", "tokens", "measured"),
-    [(LLAMA_8B, 16896, 74.0), (GPT_OSS_20B, 16896, 52.1), (GEMMA4_31B, 4224, 117.2)],
+    [
+        (LLAMA_8B, 16896, 74.0),
+        (GPT_OSS_20B, 16896, 52.1),
+        (GEMMA4_31B, 4224, 117.2),
+        (QWEN3_5_9B, 16896, 87.6),
+    ],
 )
 def test_the_estimate_stays_near_what_an_h200_measured(config, tokens, measured):
     peak = memory(config=config).peak(MemoryPlan(tokens, 0))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from architectures.checkpoints import write_checkpoint
 from train import recording, toys
 from train.bench import adapter, losses
 from train.hardware import CLUSTER, DEVICE
@@ -131,6 +132,13 @@ def test_a_file_that_shrinks_during_training_is_named(bench, tmp_path, change_pl
     os.truncate(model / "model.safetensors", 100)
     with pytest.raises(UserError, match=r"model\.safetensors was cut short"):
         loop.train_step(1)
+
+
+def test_a_model_that_changes_its_own_weights_is_refused(bench, tmp_path):
+    write_checkpoint("rwkv", tmp_path / "model")
+    job = toys.make_job(tmp_path / "model", bench.samples, tmp_path, **STREAMED)
+    with pytest.raises(UserError, match="'rwkv' model changes its own weights"):
+        pytorch.TorchEngine(job, torch.device("cpu"))
 
 
 def test_parking_takes_each_halfs_input_and_no_weight(bench, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from snaketune.cluster.failures import node_name
 from snaketune.devices import DTYPES
 from snaketune.errors import UserError
-from snaketune.models.loading import loader_name
+from snaketune.models.loading import loader_name, read_config
 from snaketune.models.mapping import TensorMap
 from snaketune.train.compiling import set_compiling, should_compile
 from snaketune.train.distributed import rank_in, size_of, world
@@ -31,6 +31,7 @@ from snaketune.train.model.blocks import slice_long_samples
 from snaketune.train.model.building import build_network
 from snaketune.train.model.experts import Experts
 from snaketune.train.model.network import recompute_blocks
+from snaketune.train.model.proof import require_constant_weights
 from snaketune.train.model.weights import hold_packed, place_weights
 from snaketune.train.packing import MicroBatch
 from snaketune.train.schedule import seed_for
@@ -119,6 +120,7 @@ class TorchEngine(Engine):
         self._stream: LayerStream | None = None
         on_host: dict[nn.Parameter, nn.Parameter] = {}
         if plan.streamed_layers:
+            require_constant_weights(read_config(job.model.path, job.trust_remote_code))
             experts = rank_in(world()) % job.settings.parallel.experts
             shared = SharedMemory((node_name(), experts), device)
             self._stream, on_host = load_streamed(network, load, tensors, plan, shared, device)

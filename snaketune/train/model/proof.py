@@ -18,6 +18,7 @@ from torch.nn.functional import cross_entropy
 from transformers.pytorch_utils import Conv1D
 
 from snaketune.config.training import LoraConfig
+from snaketune.errors import UserError
 from snaketune.models.loading import build_model, load_model
 from snaketune.models.mapping import tied_parameters
 from snaketune.models.small import small_model
@@ -29,6 +30,7 @@ from snaketune.train.model.network import recompute_blocks
 from snaketune.train.packing import MicroBatch
 from snaketune.train.schedule import seed_for
 from snaketune.train.streaming.lockstep import in_lockstep, pause_before_layers
+from snaketune.train.torch_private import write_counts
 
 _LORA = LoraConfig(rank=2, alpha=3)
 # Longer than any window of a small model.
@@ -60,6 +62,22 @@ def prove(config: Any, folder: Path, trust_remote_code: bool) -> Proof:
         finally:
             torch.set_num_threads(threads)
     return _known[key]
+
+
+@torch.no_grad()
+def require_constant_weights(config: Any) -> None:
+    """RWKV rescales its layers between training and evaluation, when streamed ones are away."""
+    with torch.random.fork_rng(devices=[]):
+        if (small := small_model(config, build_model)) is None:
+            return
+        before = write_counts(small)
+        for trains in (True, False):
+            small.train(trains)(input_ids=torch.arange(5, 5 + _LENGTH)[None], use_cache=False)
+    if write_counts(small) != before:
+        raise UserError(
+            f"A '{config.model_type}' model changes its own weights as it runs, so its layers "
+            "cannot be streamed. Use a device that holds it, without train.offload_parameters."
+        )
 
 
 def _proof(config: Any, folder: Path, trust_remote_code: bool) -> Proof:

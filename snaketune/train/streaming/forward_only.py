@@ -13,7 +13,7 @@ from snaketune.models.mapping import TensorMap
 from snaketune.models.measuring import empty_model
 from snaketune.train.model.building import prepare_for_loading
 from snaketune.train.model.fast_paths import LOCKSTEP, TEXT_ALONE, with_fast_paths
-from snaketune.train.model.proof import prove
+from snaketune.train.model.proof import prove, require_constant_weights
 from snaketune.train.model.weights import place_weights
 from snaketune.train.packing import MicroBatch
 from snaketune.train.streaming.lockstep import in_lockstep, pause_before_layers
@@ -27,6 +27,7 @@ class LayerByLayer:
         self, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
     ) -> None:
         config = read_config(folder, trust_remote_code)
+        require_constant_weights(config)
         model, proof = empty_model(config, dtype), prove(config, folder, trust_remote_code)
         tensors = TensorMap(Checkpoint(folder), model)
         prepare_for_loading(model, tensors, dtype)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from architectures.checkpoints import write_checkpoint
+from architectures.trial import RIGHT, try_architecture
 from train import recording, toys
 from train.bench import adapter, losses
 from train.hardware import CLUSTER, DEVICE
@@ -139,6 +140,11 @@ def test_a_model_that_changes_its_own_weights_is_refused(bench, tmp_path):
     job = toys.make_job(tmp_path / "model", bench.samples, tmp_path, **STREAMED)
     with pytest.raises(UserError, match="'rwkv' model changes its own weights"):
         pytorch.TorchEngine(job, torch.device("cpu"))
+
+
+def test_layers_that_run_again_and_without_gradients_stay_in_lockstep(tmp_path):
+    result = try_architecture("hrm_text", tmp_path, **STREAMED)
+    assert (result.outcome, result.fast_paths_off) == (RIGHT, {})
 
 
 def test_parking_takes_each_halfs_input_and_no_weight(bench, tmp_path, monkeypatch):

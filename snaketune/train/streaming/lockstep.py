@@ -25,8 +25,14 @@ def in_lockstep(passes: Sequence[Callable[[], torch.Tensor]]) -> list[torch.Tens
     coroutines = [_Pass(each) for each in passes]
     results: dict[_Pass, torch.Tensor] = {}
     while running := [each for each in coroutines if not each.dead]:
-        results |= {each: each.switch() for each in running}
+        results |= {each: _switch(each) for each in running}
     return [results[each] for each in coroutines]
+
+
+def _switch(other: greenlet) -> Any:
+    """Coroutines share their thread's gradient mode, and some models run layers without one."""
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        return other.switch()
 
 
 def pause_before_layers(network: Network) -> None:
@@ -40,7 +46,7 @@ def _pause(network: Network, forward: Callable[..., Any], *args: Any, **kwargs: 
     if isinstance(own := getcurrent(), _Pass) and own.parent is not None:
         # Dropout then draws what it would in a pass that nothing interrupts.
         with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
-            own.parent.switch()
+            _switch(own.parent)
     resume()
     return call_before_backward(resume, forward(*args, **kwargs), (args, kwargs))
 

@@ -46,6 +46,7 @@ COLOSSAL_LAYOUTS = {
     "qwen-mixture": ("qwen3_moe", {"parallel": {"pipeline": 2, "experts": 2}}),
     "tied-dense-pipeline": ("llama", {"parallel": {"pipeline": 2}}),
     "sliding-window": ("qwen2", {}),
+    "parked-pipeline": ("llama", {"parallel": {"pipeline": 2}, "offload_activations": True}),
     "dense-data-parallel": ("qwen3", {}),
 }
 ZERO_LAYOUTS = {

@@ -21,6 +21,7 @@ LAYERS = [
     "models",
     "weights images",
     "command stage",
+    "sandbox",
     "config store",
     "job progress devices",
     "files processes retries data_files",

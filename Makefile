@@ -44,6 +44,7 @@ test-all: test test-slow
 test-tools: dev-env
 	@envs/install-slurm.sh || true
 	@envs/install-browser.sh || true
+	@envs/install-sandbox.sh || true
 
 lint: dev-env
 	$(BIN)/ruff check .

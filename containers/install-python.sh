@@ -1,8 +1,9 @@
 # The pins of envs/ in /opt/venv, and ColossalAI's stack in /opt/colossalai.
 source /context/containers/common.sh
 
-# The cast's kernels, Triton and torch.compile all compile at run time.
-apt_install ca-certificates python3 python3-venv python3-dev gcc g++ libc6-dev
+# The cast's kernels, Triton and torch.compile all compile at run time. bubblewrap is the
+# sandbox for the code that a model writes.
+apt_install ca-certificates python3 python3-venv python3-dev gcc g++ libc6-dev bubblewrap
 python3 -m venv /opt/venv
 pip=(/opt/venv/bin/python -m pip)
 

@@ -16,10 +16,10 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    # The scripts in envs/ install Slurm, Chromium and the image tools as root on Debian.
+    # The scripts in envs/ install Slurm, Chromium, bubblewrap and the image tools as root on Debian.
     container:
       image: python:3.11-bookworm
-      # The image tests start containers of their own, and the Slurm tests leave orphans to reap.
+      # The image and sandbox tests start containers, and the Slurm tests leave orphans to reap.
       options: --privileged --init
     env:
       # torch's CPU build spares the runner's disk several gigabytes of CUDA libraries.

@@ -16,6 +16,7 @@ from snaketune.sandbox.seccomp import refuse_other_system_calls
 
 # The report is one of these for each block, and then the last block's exception, if it had one.
 BLOCK_BEGINS = b"\0"
+SCRATCH, SCRATCH_BYTES, SCRATCH_FILES = "/tmp", 64 << 20, 10_000
 _OPEN_FILES = 64
 
 
@@ -63,6 +64,7 @@ def _confine(memory_bytes: int, keep: tuple[int, int]) -> None:
         limits = {
             resource.RLIMIT_CORE: 0,
             resource.RLIMIT_NOFILE: _OPEN_FILES,
+            resource.RLIMIT_FSIZE: SCRATCH_BYTES,
             resource.RLIMIT_AS: memory_bytes,
         }
         for kind, most in limits.items():

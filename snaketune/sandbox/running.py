@@ -6,7 +6,6 @@ there, `supervisor.py` watches the process that runs `cell.py` under `seccomp.py
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from snaketune.sandbox.visible import PYTHON, VisibleFiles, visible_files
 WALL_FACTOR, WALL_MARGIN_SECONDS = 10, 10
 # Enough to import sympy from a slow network file system.
 START_SECONDS = 300
+_SUPERVISOR = (PYTHON, "-Sm", "snaketune.sandbox.supervisor")
 _PROBE = "import numpy, sympy\nsympy.sqrt(int(numpy.linalg.det(numpy.eye(2))) * 8)"
 
 
@@ -46,17 +46,19 @@ class Sandbox:
     def run(self, code: str, limits: CodeLimits, earlier: Sequence[str] = ()) -> Execution:
         """Run `code` like a notebook's cell, after a silent replay of `earlier`. Thread-safe."""
         blocks = [*earlier, code]
+        while "fatal_block" in (reply := self._run_blocks(blocks, limits)):
+            # It took the process with it, as it did when it first ran. Start anew without it.
+            del blocks[reply["fatal_block"]]
+        return Execution(**reply)
+
+    def _run_blocks(self, blocks: list[str], limits: CodeLimits) -> dict:
         wall_seconds = WALL_FACTOR * limits.seconds + WALL_MARGIN_SECONDS
         request = {"blocks": blocks, "wall_seconds": wall_seconds, **asdict(limits)}
-        # A block that ends the replay starts it again.
-        patience = START_SECONDS + wall_seconds * len(blocks) ** 2
+        patience = START_SECONDS + wall_seconds * len(blocks)
         try:
             with TOOLS[self.tool](self.files) as argv:
-                reply = _ask(
-                    [*argv, PYTHON, "-Sm", "snaketune.sandbox.supervisor"], request, patience
-                )
-            return Execution(**json.loads(reply))
-        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+                return json.loads(_ask([*argv, *_SUPERVISOR], request, patience))
+        except (OSError, ValueError) as error:
             raise UserError(
                 f"The {self.tool} sandbox failed, through no fault of the model's code. If the job "
                 "ran out of memory, give it more. Then run the same command again. The cause: "
@@ -81,15 +83,13 @@ def find_sandbox() -> Sandbox:
         failures.append(f"  {tool}: {probe.output}\n")
     raise UserError(
         f"No sandbox for a model's code works on {os.uname().nodename}.\n{''.join(failures)}"
-        "Install bubblewrap 0.8 or later (`apt-get install bubblewrap`, or without root `conda "
+        "Install bubblewrap (`apt-get install bubblewrap`, or without root `conda "
         "install -c conda-forge bubblewrap`), or put Apptainer on the PATH. bubblewrap needs user "
         "namespaces, and in an image it must be part of the image. See docs/sandbox.md."
     )
 
 
 def _ask(argv: list[str], request: dict, seconds: float) -> bytes:
-    if not shutil.which(argv[0]):
-        raise FileNotFoundError(f"{argv[0]} is not on the PATH.")
     # Not the rest: a site's APPTAINER_BIND, for one, would show its file systems to the code.
     names = ("PATH", "LD_LIBRARY_PATH", "HOME")
     environment = {name: os.environ[name] for name in names if name in os.environ}
@@ -112,6 +112,8 @@ def _ask(argv: list[str], request: dict, seconds: float) -> bytes:
                     while unsent:
                         unsent = unsent[our_end.write(unsent) :]
                 reply, complaint = process.communicate(timeout=seconds)
+            except subprocess.TimeoutExpired:
+                raise TimeoutError(f"{argv[0]} gave no answer in {seconds:g} s.") from None
             finally:
                 process.kill()
     if process.returncode or not reply:

@@ -14,8 +14,8 @@ import time
 from dataclasses import dataclass, field
 
 from snaketune.sandbox import cell
+from snaketune.sandbox.cell import SCRATCH, SCRATCH_BYTES, SCRATCH_FILES
 
-SCRATCH, SCRATCH_BYTES, SCRATCH_FILES = "/tmp", 64 << 20, 10_000
 ENVIRONMENT = {
     "LD_LIBRARY_PATH": "/libraries",
     "PYTHONHOME": "/python",
@@ -50,23 +50,19 @@ class _Attempt:
 def main() -> None:
     if "again" not in sys.argv:
         # With fixed addresses, `<function f at 0x…>` and the order of a set of objects repeat.
-        # The new start also sheds the variables that Apptainer sets.
+        # The new start also sheds the variables that the tool has set or passed on.
         ctypes.CDLL(None).personality(_ADDR_NO_RANDOMIZE)
         os.execve(sys.executable, [*sys.orig_argv, "again"], ENVIRONMENT)
     if not os.statvfs(SCRATCH).f_blocks:
         sys.exit("The scratch space has no size. Set `memory fs type = tmpfs` in apptainer.conf.")
     request = _Request(**json.loads(sys.stdin.readline()))
     cell.import_ahead(request.blocks)
-    while (attempt := _attempt(request)).blocks_begun < len(request.blocks):
-        # An earlier block took the process with it, as it did when it first ran.
-        del request.blocks[attempt.blocks_begun - 1]
-    output, outcome = _describe(attempt, request)
-    print(json.dumps({"output": output, "outcome": outcome}), flush=True)
+    print(json.dumps(_reply(_watch_code(request), request)), flush=True)
     # Python takes longer to unload sympy than most code takes to run.
     os._exit(0)
 
 
-def _attempt(request: _Request) -> _Attempt:
+def _watch_code(request: _Request) -> _Attempt:
     (output, their_output), (report, their_report) = os.pipe(), os.pipe()
     if not (pid := os.fork()):
         cell.run_blocks(request.blocks, request.memory_bytes, their_output, their_report)
@@ -120,7 +116,7 @@ def _blocks_begun(attempt: _Attempt, request: _Request) -> int:
 
 
 def _scratch_is_overfull() -> bool:
-    """Apptainer gives root's tmpfs no size, and neither tool limits the number of files."""
+    """Not every tool can set the tmpfs's size, and none limits its number of files."""
     usage = os.statvfs(SCRATCH)
     size = (usage.f_blocks - usage.f_bfree) * usage.f_frsize
     return size > SCRATCH_BYTES or usage.f_files - usage.f_ffree > SCRATCH_FILES
@@ -135,13 +131,19 @@ def _explain_exit(status: int) -> str:
     return f"The code exited with status {status}." if status else ""
 
 
-def _describe(attempt: _Attempt, request: _Request) -> tuple[str, str]:
+def _reply(attempt: _Attempt, request: _Request) -> dict:
+    if attempt.blocks_begun < len(request.blocks):
+        return {"fatal_block": attempt.blocks_begun - 1}
     if attempt.timed_out:
-        return f"The code ran out of time ({request.seconds:g} s).", "timeout"
+        return {
+            "output": f"The code ran out of time ({request.seconds:g} s).",
+            "outcome": "timeout",
+        }
     room = request.output_characters
     error = _cut(attempt.reported.replace(cell.BLOCK_BEGINS, b""), room) or attempt.death
     printed = _cut(attempt.printed, max(room - len(error), 0))
-    return "\n".join(filter(None, (printed, error))), "error" if error else "ok"
+    output = "\n".join(filter(None, (printed, error)))
+    return {"output": output, "outcome": "error" if error else "ok"}
 
 
 def _cut(written: bytearray, characters: int) -> str:

@@ -63,7 +63,7 @@ def visible_files() -> VisibleFiles:
 
 def _find_package(name: str) -> Path:
     if (spec := importlib.util.find_spec(name)) and spec.origin:
-        return Path(spec.origin).parent
+        return Path(spec.origin).resolve().parent
     raise UserError(f"A model's code needs {name}. Run `{sys.executable} -m pip install {name}`.")
 
 

@@ -16,7 +16,9 @@ from installed import need_image_tools
 from workflow.work_folder import TINY, WorkFolder
 
 from snaketune import ROOT
-from snaketune.images.container import Container
+from snaketune.images.container import CODE, Container
+from snaketune.images.mounts import Mount
+from snaketune.images.runtimes import apptainer_argv
 from snaketune.store.plan import Plan
 from snaketune.store.step import Step
 
@@ -150,6 +152,16 @@ def witnessed(work, target, cluster, **changes):
     return inside
 
 
+def sandbox_in_the_image(work):
+    """The tool that `find_sandbox` settles on in there."""
+    program = "from snaketune.sandbox.running import find_sandbox; print(find_sandbox().tool)"
+    code = Mount(ROOT / "snaketune", CODE / "snaketune", read_only=True)
+    enter = apptainer_argv(file_of(work), [code], work.path, with_nvidia=False, unpacked=False)
+    # Without this capability, root cannot enter a user namespace as itself.
+    environment = os.environ | ({} if os.geteuid() else {"APPTAINER_ADD_CAPS": "CAP_SETFCAP"})
+    return output_of(*enter, "env", f"PYTHONPATH={CODE}", "python3", "-c", program, env=environment)
+
+
 def two_nodes(runtime, image, **more):
     on_fake_gpus = {"nodes": 2, "gpus_per_node": 1, "device": "cpu", "gpu_type": "fake"}
     return {"runtime": runtime, "image": image, **on_fake_gpus, **more}
@@ -171,6 +183,7 @@ def test_the_whole_pipeline_runs_in_the_image_under_apptainer(work, image):
     assert_it_learnt(work, "torch")
     assert "<html" in (work.results() / "report.html").read_text()
     assert list(work.path.glob(".snakemake/containers/*/home/.cache/snaketune/kernels-*.so"))
+    assert sandbox_in_the_image(work) == "bubblewrap"
 
 
 def test_colossalai_trains_from_the_images_own_stack(work, image):

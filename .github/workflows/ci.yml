@@ -16,7 +16,7 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    # The scripts in envs/ install Slurm, Chromium, bubblewrap and the image tools as root on Debian.
+    # envs/ installs Slurm, Chromium, bubblewrap and the image tools as root on Debian.
     container:
       image: python:3.11-bookworm
       # The image and sandbox tests start containers, and the Slurm tests leave orphans to reap.

@@ -51,7 +51,7 @@ def visible_files() -> VisibleFiles:
     shown |= {f"/packages/{folder.name}": folder for folder in packages}
     shown["/packages/snaketune/sandbox"] = Path(__file__).parent
     folders = [path.resolve() for path in shown.values()]
-    for library in _loaded_libraries(standard, packages):
+    for library in _with_aliases(_loaded_libraries(standard, packages)):
         if library.name.startswith("ld-"):
             # The interpreter names its loader by the whole path.
             shown[str(library)] = library
@@ -59,6 +59,13 @@ def visible_files() -> VisibleFiles:
             shown[f"/libraries/{library.name}"] = library
     hidden = [f"{standard_inside}/{folder.name}" for folder in standard.glob("*-packages")]
     return VisibleFiles({inside: path.resolve() for inside, path in shown.items()}, hidden)
+
+
+def _with_aliases(libraries: list[Path]) -> list[Path]:
+    """A library is listed once, but conda's BLAS, for one, is asked for by three names."""
+    files, folders = {path.resolve() for path in libraries}, {path.parent for path in libraries}
+    links = sorted(path for folder in folders for path in folder.glob("lib*.so.*"))
+    return [*(link for link in links if link.is_symlink() and link.resolve() in files), *libraries]
 
 
 def _find_package(name: str) -> Path:

@@ -41,6 +41,17 @@ def assert_stopped(sandbox, code, error):
     assert sandbox.run("6 * 7", LIMITS) == Execution("42", "ok")
 
 
+def start_caller(sandbox, code, then=""):
+    program = f"""
+from pathlib import PosixPath
+from snaketune.sandbox.running import CodeLimits, Sandbox, VisibleFiles
+{sandbox!r}.run({code!r}, {LIMITS!r})
+{then}
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(Path.cwd())}
+    return psutil.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE)
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 45
     while not (found := condition()):
@@ -180,14 +191,15 @@ def test_a_flood_is_cut_and_the_error_is_kept(sandbox):
     assert len(sandbox.run("raise ValueError('a' * 10**6)", LIMITS).output) < 220
 
 
+def test_a_flood_is_not_kept_in_memory(bubblewrap):
+    flood = "for _ in range(200): print('a' * 10**6)"
+    then = "import resource\nprint(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    peak_kilobytes = int(start_caller(bubblewrap, flood, then).communicate()[0])
+    assert peak_kilobytes < 100_000
+
+
 def test_it_dies_with_its_caller(sandbox):
-    program = f"""
-from pathlib import PosixPath
-from snaketune.sandbox.running import CodeLimits, Sandbox, VisibleFiles
-{sandbox!r}.run({SLEEP!r}, {LIMITS!r})
-"""
-    environment = {"PYTHONPATH": str(ROOT), "TMPDIR": str(Path.cwd())}
-    caller = psutil.Popen([sys.executable, "-c", program], env=os.environ | environment)
+    caller = start_caller(sandbox, SLEEP)
     try:
         sleeping_code(caller)
         descendants = caller.children(recursive=True)

@@ -34,6 +34,7 @@ eval:
   backend: server
   temperature: 0.6
   top_p: 0.95
+  run_code: true
   max_new_tokens: 8192
   batch_size: 128
 cluster:

@@ -29,6 +29,7 @@ eval:
   server:
     extra_args: [--max-model-len, "16384", --gpu-memory-utilization, "0.96"]
   temperature: 1.0
+  run_code: true
   max_new_tokens: 8192
   batch_size: 64
 cluster:

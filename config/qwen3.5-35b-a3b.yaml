@@ -16,6 +16,7 @@ train:
   samples_per_step: 64
 eval:
   sets: [gsm8k, math500]
+  run_code: true
   max_new_tokens: 4096
   batch_size: 64
 cluster:

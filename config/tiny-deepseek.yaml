@@ -19,4 +19,5 @@ eval:
   sets:
     word-problems: builtin:word-problems
   limit: 8
+  examples: 0
   max_new_tokens: 16

@@ -1,18 +1,31 @@
 # In: the base model, the tuned model and the problems. Out: replies, grades, metrics.json.
 
 from snaketune.data.stages import Overlap, Prepare
-from snaketune.evaluate.stages import Compare, Generate, GradeReplies, Problems
+from snaketune.evaluate.stages import Compare, Examples, Generate, GradeReplies, Problems
 from snaketune.sources.stages import Download
 from snaketune.train.stages import Train, Validate
 from snaketune.weights.stages import Cast, Merge
+
+
+use rule stage_job as examples with:
+    """Turn a few held-out samples into prompts."""
+    input:
+        tokenizer=role("tokenizer", Download),
+        prepare=role("prepare", Prepare),
+        first=prerequisites(Image),
+    output:
+        touch(marker(Examples)),
+    localrule: is_local(Examples)
+    resources:
+        **resources(Examples),
 
 
 use rule stage_job as generate with:
     """Have the base model, or a merged one, reply to one set. Sets share a model's server."""
     input:
         model=role("model", Download, Cast, Merge),
-        problems=role("problems", Problems),
-        first=prerequisites(Image, Problems, Generate),
+        problems=role("problems", Problems, Examples),
+        first=prerequisites(Image, Problems, Examples, Generate),
     output:
         touch(marker(Generate)),
     localrule: is_local(Generate)
@@ -26,6 +39,7 @@ use rule stage_job as grade with:
     input:
         replies=role("replies", Generate),
         problems=role("problems", Problems),
+        scorer=role("scorer"),  # a user's own function
         first=prerequisites(Image),
     output:
         touch(marker(GradeReplies)),
@@ -36,9 +50,9 @@ use rule stage_job as grade with:
 
 
 use rule stage_job as validate with:
-    """Take the merged model's loss on the validation samples."""
+    """Take the base or the merged model's loss on the validation samples."""
     input:
-        model=role("model", Merge),
+        model=role("model", Download, Cast, Merge),
         samples=role("samples", Prepare),
         first=prerequisites(Image),
     output:

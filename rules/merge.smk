@@ -2,7 +2,7 @@
 
 from snaketune.sources.stages import Download
 from snaketune.train.stages import Train
-from snaketune.weights.stages import CheckpointAdapter, Merge
+from snaketune.weights.stages import BestAdapter, CheckpointAdapter, Merge
 
 
 use rule stage_job as checkpoint_adapter with:
@@ -20,7 +20,7 @@ use rule stage_job as merge_shards with:
     """Add an adapter to the base model's weights."""
     input:
         base=role("base", Download),
-        adapter=role("adapter", Train, CheckpointAdapter),
+        adapter=role("adapter", Train, BestAdapter, CheckpointAdapter),
         companions=role("companions", Download),  # the model's licence and the like
         additions=role("additions", Download),  # those that an older lock lacked
         first=prerequisites(Image),

@@ -1,7 +1,7 @@
 # In: data sets and the tokenizer. Out: tokens with loss masks; prompts with gold answers;
 # the evaluation problems that occur in the training data.
 
-from snaketune.data.stages import Overlap, Prepare
+from snaketune.data.stages import CheckCode, Overlap, Prepare
 from snaketune.evaluate.stages import Problems
 from snaketune.sources.stages import Download
 
@@ -26,6 +26,7 @@ use rule stage_job as problems with:
     input:
         tokenizer=role("tokenizer", Download),
         problems=role("problems", Download),
+        shots=role("shots", Download),
         first=prerequisites(Image),
     output:
         touch(marker(Problems)),
@@ -47,3 +48,12 @@ use rule stage_job as overlap with:
     localrule: is_local(Overlap)
     resources:
         **resources(Overlap),
+
+
+use rule stage_job as check_code with:
+    """Ask whether to run code, if the training data teaches it."""
+    input:
+        sources=role("sources", Download),
+    output:
+        touch(marker(CheckCode)),
+    localrule: True

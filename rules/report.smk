@@ -1,10 +1,10 @@
 # In: metrics, replies and grades. Out: report.html, the model cards, a sweep's comparison.
 
-from snaketune.evaluate.stages import Compare, Generate, GradeReplies, Problems
+from snaketune.evaluate.stages import Compare, Examples, Generate, GradeReplies, Problems
 from snaketune.report.stages import Cards, Report, Sweep
 from snaketune.sources.stages import Download
 from snaketune.train.stages import Train
-from snaketune.weights.stages import Merge
+from snaketune.weights.stages import BestAdapter, Merge
 
 
 use rule stage_job as report_page with:
@@ -15,6 +15,7 @@ use rule stage_job as report_page with:
         problems=role("problems", Problems),
         grades=role("grades", GradeReplies),
         replies=role("replies", Generate),
+        examples=role("examples", Examples, Generate),
     output:
         touch(marker(Report)),
     localrule: True
@@ -24,7 +25,7 @@ use rule stage_job as card_folders with:
     """Put a model card beside the adapter and the merged model."""
     input:
         compare=role("compare", Compare),
-        adapter=role("adapter", Train),
+        adapter=role("adapter", Train, BestAdapter),
         merged=role("merged", Merge),
         additions=role("additions", Download),
     output:

@@ -1,23 +1,34 @@
 # In: the model and the prepared samples. Out: a PEFT adapter and the training curve.
 
-from snaketune.data.stages import Prepare
+from snaketune.data.stages import CheckCode, Prepare
 from snaketune.evaluate.stages import Problems
 from snaketune.sources.stages import Download, Environment
 from snaketune.train.stages import Train
-from snaketune.weights.stages import Cast
+from snaketune.weights.stages import BestAdapter, Cast
 
 
 use rule stage_job as train_adapter with:
-    """Train the adapter. It also waits for `problems`, so that a bad set costs no training."""
+    """Train the adapter. It waits for evaluation's checks, so that a mistake costs no training."""
     input:
         model=role("model", Download, Cast),
         train=role("train", Prepare),
         validation=role("validation", Prepare),
         start=role("start"),  # lora.start_from, a user's adapter
-        first=prerequisites(Image, Environment, Problems),
+        first=prerequisites(Image, Environment, Problems, CheckCode),
     output:
         touch(marker(Train)),
     localrule: is_local(Train)
     threads: HOST.cores
     resources:
         **resources(Train),
+
+
+use rule stage_job as best_adapter with:
+    """Write the checkpoint with the lowest validation loss as the run's adapter."""
+    input:
+        train=role("train", Train),
+    output:
+        touch(marker(BestAdapter)),
+    localrule: is_local(BestAdapter)
+    resources:
+        **resources(BestAdapter),

@@ -43,6 +43,8 @@ class Stage(Section):
     """The key of `cluster.stages` that gives its resources and image. None is the login node."""
     sharded: ClassVar[bool] = False
     """Whether its work is spread over that key's `jobs`."""
+    guards_training: ClassVar[bool] = False
+    """Whether training waits for it, since it finds mistakes that should cost no GPU-hours."""
     imports: ClassVar[tuple[str, ...]] = ()
     """The packages that a user's own image needs for it."""
 
@@ -53,6 +55,9 @@ class Stage(Section):
     def finish(self, job: Job) -> Mapping[str, str] | None:
         """Runs once, after every share. May return known file hashes, by path under the output."""
         return None
+
+    def check_host(self, cluster: ClusterConfig) -> None:
+        """Raise, before any job queues, if this machine shows that the step cannot work."""
 
     def disk_bytes(self, sizes: Sizes) -> int:
         """An estimate of the product's size, or 0 for none."""
@@ -125,9 +130,13 @@ class Stage(Section):
         )
 
     @staticmethod
+    def class_of(step: Step) -> "type[Stage]":
+        found: type[Stage] = resolve_name(step.stage)
+        return found
+
+    @staticmethod
     def of(step: Step) -> "Stage":
-        stage: Stage = resolve_name(step.stage).model_validate(step.fields)
-        return stage
+        return Stage.class_of(step).model_validate(step.fields)
 
 
 def paths(inputs: Mapping[str, Input]) -> dict[str, Path]:

@@ -6,7 +6,7 @@ from typing import Any
 from snaketune.errors import UserError, did_you_mean
 
 MODELS = {"tiny-deepseek": 1}
-DATA = {"word-problems": 1}
+DATA = {"word-problems": 1, "code-problems": 1}
 
 
 def named(source: str, known: dict[str, int], key: str) -> str | None:
@@ -31,6 +31,7 @@ def write(name: str, split: str | None, folder: Path) -> None:
 
         write_tiny_deepseek(folder)
     else:
-        from snaketune.builtin.word_problems import write_word_problems
+        from snaketune.builtin.word_problems import write_code_problems, write_word_problems
 
-        write_word_problems(folder, split or "train")
+        writer = write_code_problems if name == "code-problems" else write_word_problems
+        writer(folder, split or "train")

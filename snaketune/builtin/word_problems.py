@@ -1,4 +1,4 @@
-"""The demo's data: short two-step word problems from five templates."""
+"""The demos' data: short two-step word problems from five templates."""
 
 import json
 import random
@@ -59,9 +59,28 @@ def write_word_problems(folder: Path, split: str) -> None:
     rng = random.Random(0)
     triples = [(a, b, c) for a in range(2, 13) for b in range(2, 10) for c in range(2, 10)]
     rng.shuffle(triples)
+    _write(folder, split, triples, rng, _in_words)
+
+
+def write_code_problems(folder: Path, split: str) -> None:
+    """With numbers too large to work with unaided, and solutions in NuminaMath-TIR's form."""
+    rng = random.Random(0)
+    firsts = rng.sample(range(10_000, 100_000), sum(SPLITS.values()))
+    triples = [(first, rng.randrange(100, 1000), rng.randrange(100, 1000)) for first in firsts]
+    _write(folder, split, triples, rng, _in_python)
+
+
+def _write(
+    folder: Path,
+    split: str,
+    triples: list[tuple[int, int, int]],
+    rng: random.Random,
+    work: Callable[[_Step, _Step], str],
+) -> None:
     rows = {
         name: [
-            _row(_TEMPLATES[index % len(_TEMPLATES)], triples.pop(), rng) for index in range(size)
+            _row(_TEMPLATES[index % len(_TEMPLATES)], triples.pop(), rng, work)
+            for index in range(size)
         ]
         for name, size in SPLITS.items()
     }
@@ -70,8 +89,22 @@ def write_word_problems(folder: Path, split: str) -> None:
     (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
-def _row(template: _Template, numbers: tuple[int, int, int], rng: random.Random) -> dict[str, str]:
-    problem, *steps = template(rng.choice(_NAMES), rng.choice(_THINGS), *numbers)
-    work = " ".join(f"{left} {sign} {right} = {result}." for left, sign, right, result in steps)
-    answer = str(steps[-1][-1])
-    return {"problem": problem, "solution": f"{work} \\boxed{{{answer}}}", "answer": answer}
+def _row(
+    template: _Template,
+    numbers: tuple[int, int, int],
+    rng: random.Random,
+    work: Callable[[_Step, _Step], str],
+) -> dict[str, str]:
+    problem, first, second = template(rng.choice(_NAMES), rng.choice(_THINGS), *numbers)
+    answer = str(second[-1])
+    solution = f"{work(first, second)} \\boxed{{{answer}}}"
+    return {"problem": problem, "solution": solution, "answer": answer}
+
+
+def _in_words(*steps: _Step) -> str:
+    return " ".join(f"{left} {sign} {right} = {result}." for left, sign, right, result in steps)
+
+
+def _in_python(first: _Step, second: _Step) -> str:
+    code = f"print(({first[0]} {first[1]} {first[2]}) {second[1]} {second[2]})".replace("/", "//")
+    return f"```python\n{code}\n```\n```output\n{second[3]}\n```\nThe answer is"

@@ -49,6 +49,9 @@ def steps_and_disk(pipeline: Pipeline) -> Iterator[str]:
 def memory(runs: Runs, pipeline: Pipeline, gpu_gib: float | None) -> Iterator[str]:
     for label, config in runs.configs.items():
         run, cluster = pipeline.runs.get(label, pipeline), config.cluster
+        if not config.trains:
+            yield f"{config.name}: trains nothing."
+            continue
         step = pipeline.plan.steps[run.plan.step("train").product]
         if cluster.device_for("train") != "gpu" and not gpu_gib:
             yield f"{step.name}: asks for no GPU."

@@ -9,7 +9,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from snaketune.config.data import Columns, DataConfig, DataSource, text_encoding
+from snaketune.config.data import Columns, DataConfig, text_encoding
+from snaketune.config.eval_set import EvalSet
 from snaketune.data.chat import ChatFormat
 from snaketune.data.columns import COLUMN_ROLES
 from snaketune.data.encoding import Encoder
@@ -61,7 +62,7 @@ def show(path: Path, args: argparse.Namespace) -> None:
         {"train": str(path), "template_variables": dict(args.variable)}
     )
     chat = ChatFormat(tokenizer, None, data.template_variables)
-    settings = DataSource(
+    settings = EvalSet(
         source=str(path),
         columns=Columns(**dict(args.column)),
         ignore=args.ignore,

@@ -127,7 +127,7 @@ class GenerateResources(ComputeResources):
 
 
 class Stages(Section):
-    """`generate` also covers the merged model's held-out loss, and `merge` covers `export`."""
+    """`generate` also covers the held-out losses, and `merge` covers `export`."""
 
     download: StageResources = Field(default_factory=StageResources)
     image: StageResources = Field(default_factory=StageResources)

@@ -115,8 +115,9 @@ class TrainSource(DataSource):
 
 
 class DataConfig(Section):
-    train: NotInKey[TrainSource | list[TrainSource]]
-    """The samples to train on: one source, or a list of them."""
+    train: NotInKey[TrainSource | list[TrainSource] | None] = None
+    """The samples to train on: one source, or a list of them. Without any, the model is only
+    scored on `eval.sets`."""
     validation: NotInKey[DataSource | None] = None
     """Samples for the validation loss. Without them, some training samples are held out."""
     validation_fraction: float = Field(0.02, ge=0, lt=1)
@@ -139,7 +140,7 @@ class DataConfig(Section):
     def _one_or_several(cls, value: Any) -> Any:
         """Picks the union's member, so that an error names only the user's own keys."""
         if not isinstance(value, list):
-            return TrainSource.model_validate(value)
+            return None if value is None else TrainSource.model_validate(value)
         if not value:
             raise ValueError("must name at least one source")
         return TypeAdapter(list[TrainSource]).validate_python(value)
@@ -152,7 +153,7 @@ class DataConfig(Section):
         return {name: booleans.get(str(value).lower(), value) for name, value in variables.items()}
 
     def training_sources(self) -> dict[str, DataSource]:
-        listed = self.train if isinstance(self.train, list) else [self.train]
+        listed = self.train if isinstance(self.train, list) else [self.train] if self.train else []
         if len(listed) == 1:
             return {"train": listed[0]}
         return {f"train-{number}": source for number, source in enumerate(listed, 1)}

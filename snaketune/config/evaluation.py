@@ -3,20 +3,34 @@
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from snaketune.config.data import DataSource
+from snaketune.config.code import CodeConfig, CodeTool
+from snaketune.config.eval_set import EvalSet
 from snaketune.config.section import NotInKey, Section, Text
 from snaketune.config.server import ServerConfig
 
 
 class EvalConfig(Section):
-    sets: NotInKey[dict[Text, DataSource]] = Field(min_length=1)
+    sets: NotInKey[dict[Text, EvalSet]] = Field(default_factory=dict)
     """Problem sets, by the name that the report gives them. A list of sources works too."""
     limit: NotInKey[PositiveInt | None] = None
     """Score only the first so many problems of each set that has no `limit` of its own."""
     instruction: NotInKey[Text | None] = None
     """Added to every problem, after a blank line. It might ask for a boxed answer."""
+    examples: NotInKey[NonNegativeInt] = 8
+    """For how many held-out samples the report shows both models' replies."""
+    run_code: NotInKey[bool | None] = None
+    """Run the Python that a reply writes, in a sandbox, and let the model read the output. It
+    must be set if the training data has code with its output."""
+    code: NotInKey[CodeConfig] = Field(default_factory=CodeConfig)
     max_new_tokens: PositiveInt = 1024
     """The longest reply. Replies that reach it are counted as cut off."""
     samples: PositiveInt = 1
@@ -44,7 +58,7 @@ class EvalConfig(Section):
     @field_validator("sets", mode="before")
     @classmethod
     def _names_stand_for_themselves(cls, sets: Any) -> Any:
-        listed = [sets] if isinstance(sets, str) else sets
+        listed = [sets] if isinstance(sets, str) else [] if sets is None else sets
         if isinstance(listed, list) and all(isinstance(source, str) for source in listed):
             return {source: source for source in listed}
         if isinstance(sets, dict):
@@ -57,15 +71,22 @@ class EvalConfig(Section):
             raise ValueError("at temperature 0 all samples are alike; set eval.temperature: 0.6")
         if self.backend != "server" and self.server != ServerConfig():
             raise ValueError("eval.server is only used with eval.backend: server")
+        if self.run_code is None and self.code != CodeConfig():
+            raise ValueError("eval.code is only used with eval.run_code: true")
+        if self.checkpoints and not self.sets:
+            raise ValueError("eval.checkpoints are scored on eval.sets, and there are none")
         if self.checkpoints and self.server.tuned:
             raise ValueError("eval.server.tuned serves one model, so it cannot score checkpoints")
         return self
 
     @property
-    def starts_a_server(self) -> bool:
-        return self.backend == "server" and not (self.server.base and self.server.tuned)
+    def code_tool(self) -> CodeTool | None:
+        return self.code.tool if self.run_code else None
 
-    def limited_sets(self) -> dict[str, DataSource]:
+    def key(self) -> dict[str, Any]:
+        return super().key() | ({"code": self.code.key()} if self.run_code else {})
+
+    def limited_sets(self) -> dict[str, EvalSet]:
         """Each with its own `limit`, or else with the section's."""
         sets = self.sets.items()
         return {k: v.model_copy(update={"limit": v.limit or self.limit}) for k, v in sets}

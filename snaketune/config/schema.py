@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 from snaketune.config.cluster import ClusterConfig
 from snaketune.config.data import DataConfig
 from snaketune.config.evaluation import EvalConfig
-from snaketune.config.section import Section, Text
+from snaketune.config.section import NotInKey, Section, Text
 from snaketune.config.sweep import SweepConfig
 from snaketune.config.training import LoraConfig, TrainConfig
 
@@ -20,6 +20,8 @@ def _is_a_folder_name(name: str) -> str:
     return name
 
 
+TRAINING = ("lora", "train", "merge")
+"""The sections that a run without training has no use for."""
 RunName = Annotated[Text, AfterValidator(_is_a_folder_name)]
 
 
@@ -42,6 +44,8 @@ class MergeConfig(Section):
     """What `merged/` holds, and so what is scored."""
     rounding: Literal["stochastic", "nearest"] = "stochastic"
     """Rounding to nearest can erase most of a gentle fine-tune."""
+    checkpoint: NotInKey[Literal["last", "best"]] = "last"
+    """Which one becomes `adapter/` and `merged/`. The best has the lowest validation loss."""
 
 
 class Config(Section):
@@ -52,11 +56,11 @@ class Config(Section):
     seed: NonNegativeInt = 0
     """Seeds the adapter's first values, the sample order, dropout, rounding and sampling."""
     model: ModelConfig
-    data: DataConfig
+    data: DataConfig = Field(default_factory=DataConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     merge: MergeConfig = Field(default_factory=MergeConfig)
-    eval: EvalConfig
+    eval: EvalConfig = Field(default_factory=EvalConfig)
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     sweep: SweepConfig | None = None
     precision: Literal["bf16", "fp32"] | None = None
@@ -70,6 +74,38 @@ class Config(Section):
                 f"eval.checkpoints lists step {listed[-1]}, but train.max_steps is {last}"
             )
         return self
+
+    @model_validator(mode="after")
+    def _trains_or_only_scores(self) -> Self:
+        if self.trains:
+            return self
+        of_training = {
+            **{name: getattr(self, name).model_dump(exclude_defaults=True) for name in TRAINING},
+            "data.validation": self.data.validation,
+            "eval.checkpoints": self.eval.checkpoints,
+            "eval.server.tuned": self.eval.server.tuned,
+        }
+        if given := next(filter(of_training.get, of_training), None):
+            raise ValueError(
+                f"'data.train' is missing. Add it, or leave '{given}' out to score the model "
+                "without training"
+            )
+        if not self.eval.sets:
+            raise ValueError(
+                "'data.train' is missing. Add it, or add 'eval.sets' to score the model without "
+                "training"
+            )
+        return self
+
+    @property
+    def trains(self) -> bool:
+        return self.data.train is not None
+
+    @property
+    def starts_a_server(self) -> bool:
+        server = self.eval.server
+        endpoints = (server.base, server.tuned) if self.trains else (server.base,)
+        return self.eval.backend == "server" and not all(endpoints)
 
     @property
     def resolved_store(self) -> Path:

@@ -1,5 +1,6 @@
 """The `lora` and `train` sections."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -104,6 +105,9 @@ class TrainConfig(Section):
     def key(self) -> dict[str, Any]:
         """Only NF4 changes the frozen weights' values."""
         return super().key() | ({"frozen_weights": "nf4"} if self.frozen_weights == "nf4" else {})
+
+    def validates(self, step: int, steps: int) -> bool:
+        return step % (self.validate_every_steps or math.ceil(steps / 4)) == 0 or step == steps
 
     def speed_only(self) -> set[str]:
         """`max_length` is outside the key too, but changes the result through the samples."""

@@ -75,10 +75,17 @@ class ChatFormat:
         ends = self.tokenizer.encode([self._template.end, self._template.eos])
         return list(dict.fromkeys(tokens[-1] for tokens in ends))
 
+    def tool_turns(self) -> ToolTurns:
+        return self._spelling_of(self._template_for("{}", True))
+
+    def as_plain_text(self, text: str) -> str:
+        """So that no part of it is read as a control token, or as a mark of ours."""
+        return escaped(_OUR_MARKS.sub("\ufffd", text), self._template.control)
+
     def call_ends(self) -> list[int]:
         """The token that ends a tool call, if the template has one."""
         with suppress(BadRow):
-            spelling = self._spelling_of(self._template_for("{}", True))
+            spelling = self.tool_turns()
             if spelling.hands_over_in_a_token():
                 return self.tokenizer.encode([spelling.call_end])[0][-1:]
         return []

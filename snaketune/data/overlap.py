@@ -81,7 +81,7 @@ class ProblemIndex:
 
 
 def _read(set_name: str, source: Source) -> Iterator[_Problem]:
-    read = source.read(partial(read_question, source.shapes))
+    read = source.read(partial(read_question, source.shapes, gold=source.gold_kind))
     questions = {source.label(row): question for row, question in read}
     stems = Counter(question.stem for question in questions.values())
     conversations = {}

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from snaketune.config.eval_set import GoldKind
 from snaketune.data.cells import listed, text_of
 from snaketune.data.choices import Choices, read_choices
 from snaketune.data.columns import Cells, UnknownShape
@@ -11,6 +12,7 @@ from snaketune.data.messages import Message
 from snaketune.data.question_parts import with_choices, with_context
 from snaketune.data.row import BadRow
 from snaketune.data.shapes import Sample, Shapes
+from snaketune.data.tool_calls import Call, read_calls
 
 _PLACEHOLDER = re.compile(r"<(?:image|audio|video)[ _]?\d*>")
 
@@ -24,23 +26,21 @@ class Question:
     choices: Choices | None
     stem: str
     """The last message, before the choices were added."""
+    calls: tuple[Call, ...] = ()
+    """The tool calls that the reply should make."""
 
     @property
     def messages(self) -> tuple[Message, ...]:
         return self.asked.messages
 
 
-def read_question(shapes: Shapes, value: Any) -> Question:
+def read_question(shapes: Shapes, value: Any, gold: GoldKind = "text") -> Question:
     row = shapes.row(_unnested(value))
     messages, solution = shapes.messages(row, with_reply=False), ""
+    calls = _take_calls(row, messages) if gold == "calls" else ()
     if messages and messages[-1].role == "assistant":
         solution = messages.pop().content
-    # Elsewhere, a label may well be a class or a mark.
-    has_choices = row.is_filled("choices") or row.is_filled("choice")
-    roles = [role for role in ("answer", "gold", *["label"] * has_choices) if row.has(role)]
-    if not (solution or roles or row.has("response")):
-        raise row.lacks("the gold answer, such as 'answer' or 'solution'")
-    answer = next((_one_answer(row, role) for role in roles if row.is_filled(role)), "")
+    answer = "" if calls else _answer(row, gold, has_solution=bool(solution))
     if not answer.strip() and not solution:
         solution = row.text("response")
     choices, stem = read_choices(row, answer), ""
@@ -49,7 +49,38 @@ def read_question(shapes: Shapes, value: Any) -> Question:
         _refuse_missing_parts(row, said)
         stem = with_context(row, messages[-1].content, said)
         messages[-1] = replace(messages[-1], content=with_choices(stem, choices))
-    return Question(shapes.conversation(row, messages), answer, solution, choices, stem)
+    return Question(shapes.conversation(row, messages), answer, solution, choices, stem, calls)
+
+
+def _take_calls(row: Cells, messages: list[Message]) -> tuple[Call, ...]:
+    """Those of a column, or of the last reply that makes any. `messages` then end before it."""
+    if row.is_filled("calls"):
+        return tuple(read_calls(row.value("calls"), f"'{row.name('calls')}'"))
+    for role in filter(row.is_filled, ("gold", "answer")):
+        # As in xLAM. Any other text is a reply, which may spell its calls as the model does.
+        if not isinstance(cell := row.value(role), str) or cell.lstrip().startswith(("[{", "{")):
+            return tuple(read_calls(cell, f"'{row.name(role)}'"))
+    for place in reversed(range(len(messages))):
+        if calls := messages[place].calls:
+            del messages[place:]
+            return calls
+    return ()
+
+
+def _answer(row: Cells, gold: GoldKind, has_solution: bool) -> str:
+    # Elsewhere, a label may well be a class or a mark.
+    has_choices = row.is_filled("choices") or row.is_filled("choice")
+    roles = [role for role in ("answer", "gold", *["label"] * has_choices) if row.has(role)]
+    has_reply = has_solution or row.has("response") or (gold == "calls" and row.has("calls"))
+    if not (roles or has_reply or gold == "optional"):
+        raise row.lacks("the gold answer, such as 'answer' or 'solution'")
+    try:
+        return next((_one_answer(row, role) for role in roles if row.is_filled(role)), "")
+    except BadRow:
+        # A user's function is given the whole row, and may know what to make of it.
+        if gold == "optional":
+            return ""
+        raise
 
 
 def _unnested(value: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snaketune.config.data import DataSource
+from snaketune.config.eval_set import EvalSet, GoldKind
 from snaketune.data.cells import is_empty
 from snaketune.data.columns import UnknownShape
 from snaketune.data.row import BadRow, Row
@@ -26,14 +27,19 @@ class Source:
     """`rows` counts what was read. Each of those is used, or counted in `dropped` with a reason."""
 
     def __init__(
-        self, path: Path, reading: DataSource | None = None, verbatim: bool = False
+        self,
+        path: Path,
+        reading: DataSource | None = None,
+        verbatim: bool = False,
+        all_columns: bool = False,
     ) -> None:
         """`verbatim` is for rows that are written out again: all columns, and no row skipped."""
-        self.path, self._verbatim = path, verbatim
+        self.path, self._verbatim, self._all_columns = path, verbatim, verbatim or all_columns
         self._reading = reading or DataSource(source=str(path))
         self.shapes = Shapes(
             self._reading.columns.model_dump(exclude_none=True), self._reading.ignore
         )
+        self.gold_kind: GoldKind = reading.gold_kind if isinstance(reading, EvalSet) else "text"
         self.rows = 0
         self.dropped: Counter[str] = Counter()
         self.noted: Counter[str] = Counter()
@@ -90,17 +96,18 @@ class Source:
             )
 
     def summary(self) -> dict[str, Any]:
+        unused = self._unused()
         return {
             "rows": self.rows,
             "dropped": _sorted(self.dropped),
             "noted": _sorted(self.noted),
             "skipped_lines": _sorted(self._skipped_lines),
             "examples": dict(sorted(self._examples.items())),
-            **({"unused_columns": sorted(self.shapes.unused)} if self.shapes.unused else {}),
+            **({"unused_columns": unused} if unused else {}),
         }
 
     def log_findings(self) -> None:
-        name, unused = self._reading.source, ", ".join(sorted(self.shapes.unused))
+        name, unused = self._reading.source, ", ".join(self._unused())
         # Our own rows serve as samples and as problems.
         if unused and not name.startswith("builtin:"):
             log.warning("%s: these columns are not used: %s", name, unused)
@@ -112,9 +119,14 @@ class Source:
                     self._examples[reason][0],
                 )
 
+    def _unused(self) -> list[str]:
+        return [] if self._all_columns else sorted(self.shapes.unused)
+
     def _filled_rows(self) -> Iterator[Row]:
         is_known, skipped = self.shapes.is_known, self._skipped_lines
-        for row in read_rows(self.path, self._reading.encoding, is_known, skipped, self._verbatim):
+        for row in read_rows(
+            self.path, self._reading.encoding, is_known, skipped, self._all_columns
+        ):
             cells = row.value if isinstance(row.value, dict) else {"text": row.value}
             known = [cell for name, cell in cells.items() if self.shapes.is_known(name)]
             if not row.flaw and all(map(is_empty, cells.values())) and (known or not cells):

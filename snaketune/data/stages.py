@@ -5,8 +5,10 @@ from itertools import chain
 from typing import Any
 
 from snaketune.config.data import DataConfig, DataSource
+from snaketune.config.eval_set import EvalSet
 from snaketune.config.section import NotInKey, OnlyIfSet
 from snaketune.data.chat import ChatFormat
+from snaketune.data.code_in_data import check_code_is_decided
 from snaketune.data.overlap import ProblemIndex, prepared_samples, report_overlap, source_samples
 from snaketune.data.prepare import prepare
 from snaketune.data.source import Source
@@ -34,7 +36,7 @@ class Prepare(DataStage):
     sources: dict[str, Input]
     set_files: dict[str, Input]
     settings: DataConfig
-    sets: NotInKey[dict[str, DataSource]]
+    sets: NotInKey[dict[str, EvalSet]]
     """The evaluation sets whose problems are dropped from training, if any."""
     max_length: int
     trust_remote_code: bool
@@ -64,7 +66,7 @@ class Overlap(DataStage):
     """The prepared samples of the runs that this one goes on from."""
     decoder: Input | None = None
     training: NotInKey[dict[str, DataSource]]
-    sets: NotInKey[dict[str, DataSource]]
+    sets: NotInKey[dict[str, EvalSet]]
     trust_remote_code: OnlyIfSet[bool | None] = None
 
     def key(self) -> dict[str, Any]:
@@ -80,6 +82,24 @@ class Overlap(DataStage):
         samples = source_samples(_opened(self.training, self.sources))
         sets = _opened(self.sets, self.set_files, "sets/")
         report_overlap(samples, sets, job.output, chain(*earlier))
+
+
+class CheckCode(Stage):
+    """Stop if the data teaches code that evaluation would not run, unless the config says so."""
+
+    kind = "code"
+    target = "prepare"
+    guards_training = True
+
+    sources: dict[str, Input]
+    training: NotInKey[dict[str, DataSource]]
+    runs_fenced_blocks: bool
+
+    def key(self) -> dict[str, Any]:
+        return super().key() | {"sources": _listed(self.training)}
+
+    def run(self, job: Job) -> None:
+        check_code_is_decided(_opened(self.training, self.sources), self.runs_fenced_blocks)
 
 
 def _listed(sets: Mapping[str, DataSource]) -> list[dict[str, Any]]:

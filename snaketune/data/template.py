@@ -25,7 +25,8 @@ QUESTION = {"role": "user", "content": "Question"}
 STAND_IN = {"role": "assistant", "content": REPLY}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A text"}}}
 TOOL_NAME = "made_up_tool"
-_TOOL = {"name": TOOL_NAME, "description": "A tool", "parameters": _PARAMETERS}
+_FUNCTION = {"name": TOOL_NAME, "description": "A tool", "parameters": _PARAMETERS}
+MADE_UP_TOOL = {"type": "function", "function": _FUNCTION}
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _AS_ASCII = re.compile(r"\\u(fdd[0-7])")
@@ -44,7 +45,7 @@ class Template:
     ) -> None:
         """A model can have another template for conversations `with_tools`."""
         self._tokenizer = tokenizer
-        self._made_up_tools = [{"type": "function", "function": _TOOL}] if with_tools else None
+        self._made_up_tools = [MADE_UP_TOOL] if with_tools else None
         self.is_published = bool(tokenizer.published.chat_template)
         self._source = self._dateless_source() if self.is_published else _PLAIN_TEMPLATE
         self.bos: str = tokenizer.published.bos_token if tokenizer.adds_bos() else ""

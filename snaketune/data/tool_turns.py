@@ -23,7 +23,7 @@ class _Spelling(NamedTuple):
 class ToolTurns:
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._prints_tools = TOOL_NAME in template.render([QUESTION], True)
+        self.prints_tools = TOOL_NAME in template.render([QUESTION], True)
         self._fault = "the chat template leaves out tool calls"
         spellings = [_Spelling(*each) for each in product((False, True), repeat=3)]
         printed = {each: text for each in spellings if (text := self._printed(each, calls=1))}
@@ -57,7 +57,7 @@ class ToolTurns:
                     f"a reply has {len(message.calls)} tool calls, and the chat template takes "
                     "one at a time"
                 )
-        if has_tools and not self._prints_tools:
+        if has_tools and not self.prints_tools:
             raise BadRow(
                 "the chat template leaves out the tools. Describe them in the system prompt, and "
                 "set ignore: [tools] on this source"

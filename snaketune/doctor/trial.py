@@ -93,7 +93,7 @@ def _script(config: Config, folder: Path) -> Path:
 
 
 def _server_program(config: Config) -> str | None:
-    return (config.eval.server.command or ["vllm"])[0] if config.eval.starts_a_server else None
+    return (config.eval.server.command or ["vllm"])[0] if config.starts_a_server else None
 
 
 def _has_image(cluster: ClusterConfig, stage: str) -> bool:

@@ -15,6 +15,7 @@ from snaketune.evaluate.reply_reader import ReplyReader
 from snaketune.retries import TransientError, retry
 
 ATTEMPTS = 7
+_JOINED_TOKENS = 16
 _WORTH_RETRYING = (408, 409, 429)
 _MALFORMED = (400, 422)
 _TOKENS, _TEXT, _TEXT_WITHOUT_BOS = "tokens", "text", "text without its BOS"
@@ -119,7 +120,9 @@ class Client:
             "seed": request.seed,
         }
         answer = self._ask(self._body(request) | sampling)
-        if answer.prompt_tokens != len(request.tokens):
+        # Given text, a server may join tokens where the prompt meets the reply's earlier turns.
+        slack = _JOINED_TOKENS * (request.is_continued and self._form.prompt != _TOKENS)
+        if abs(answer.prompt_tokens - len(request.tokens)) > slack:
             raise UserError(
                 f"{self._url} read the {len(request.tokens)} tokens of problem "
                 f"{request.problem + 1} as {answer.prompt_tokens}. Check its tokenizer and "
@@ -148,8 +151,8 @@ class Client:
         bos = self._set.bos if self._form.prompt == _TEXT_WITHOUT_BOS else None
         text = request.prompt.removeprefix(bos or "")
         body: dict[str, Any] = {"prompt": request.tokens if self._form.prompt == _TOKENS else text}
-        if self._set.stop_text:
-            body["stop"] = [self._set.stop_text]
+        if stop_texts := self._reader.stop_texts():
+            body["stop"] = stop_texts
         # In some models `</think>` is a special token, and the grader must see it.
         values = dict(zip(_EXTENSIONS, (self._set.stop_tokens, False, True), strict=True))
         return body | {name: values[name] for name in self._form.extensions}

@@ -7,7 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from snaketune.config.eval_set import FUNCTION
 from snaketune.errors import UserError
+from snaketune.evaluate.held_out_loss import compare_losses
 from snaketune.evaluate.records import (
     GRADER,
     GRADES,
@@ -15,8 +17,9 @@ from snaketune.evaluate.records import (
     ProblemSet,
     read_records,
 )
-from snaketune.evaluate.scores import MODELS, compare_sets
+from snaketune.evaluate.scores import MODELS, compare_sets, models_in, score_alone
 from snaketune.files import read_json
+from snaketune.store.checkpoints import best_step, read_steps
 
 FORMAT = 1
 LEAST_KEPT = 0.98
@@ -24,8 +27,8 @@ MOST_LOSS_ADDED = 0.02
 _GRADED = re.compile(r"(base|tuned|step-\d+)/")
 
 
-def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
-    """`inputs` has `base/SET` and `tuned/SET`; the other steps' folders are optional."""
+def compare(inputs: Mapping[str, Path], merges_best: bool = False) -> dict[str, Any]:
+    """`inputs` has `base/SET`; `tuned/SET` and the other steps' folders are optional."""
 
     def read(name: str, file: str) -> Any:
         return read_json(inputs[name] / file) if name in inputs else None
@@ -40,28 +43,40 @@ def compare(inputs: Mapping[str, Path]) -> dict[str, Any]:
         everything, left_out = read_records(path / GRADES, Grade), seen[key.partition("/")[2]]
         unseen[key] = [grade for grade in everything if grade.problem not in left_out]
         apart[key] = [grade for grade in everything if grade.problem in left_out]
-    sets = compare_sets({name: (unseen[f"base/{name}"], unseen[f"tuned/{name}"]) for name in names})
+    if any(key.startswith("tuned/") for key in graded):
+        sets = compare_sets({n: (unseen[f"base/{n}"], unseen[f"tuned/{n}"]) for n in names})
+    else:
+        sets = {name: score_alone(unseen[f"base/{name}"]) for name in names}
     for name, scores in sets.items():
-        scores["source"] = (read(f"problems/{name}", "set.json") or {}).get("source")
-        scores["overlap"] = overlap.get(name)
+        described, models = read(f"problems/{name}", "set.json") or {}, models_in(scores)
+        scores |= {"source": described.get("source"), "overlap": overlap.get(name)}
+        scores["scorer"] = described.get("scorer", "math")
+        if scores["scorer"] == FUNCTION:
+            # It reads no answer out of a reply, so the wrong ones could not vote.
+            for model in models:
+                scores[model].pop("majority", None)
         if seen[name]:
             scores["trained_on"] = {
                 "problems": len(seen[name]),
-                **{m: fmean(g.outcome == "correct" for g in apart[f"{m}/{name}"]) for m in MODELS},
+                **{m: fmean(g.outcome == "correct" for g in apart[f"{m}/{name}"]) for m in models},
                 "places": list(seen[name].values()),
             }
-    training, held_out = read("train", "summary.json"), read("held_out", "held_out.json")
-    losses = ["loss", "validation_loss"]
+    training, losses = read("train", "summary.json"), ["loss", "validation_loss"]
+    held_out = {m: found for m in MODELS if (found := read(f"held_out/{m}", "held_out.json"))}
+    adapter_loss = (training or {}).get("validation_loss_end")
+    if merges_best:
+        training["merged_step"], adapter_loss = best_step(read_steps(inputs["train"]))
     if training and data and not data.get("validation_is_held_out", True):
         training |= dict.fromkeys(("validation_loss_start", "validation_loss_end"))
-        held_out, losses = None, ["loss"]
+        held_out, losses, adapter_loss = {}, ["loss"], None
     metrics = {
         "format": FORMAT,
         "sets": sets,
         "data": data,
         "training": training,
-        "loss_curve": _loss_curve(inputs["train"] / "metrics.jsonl", losses) if training else [],
-        "merge": _survival(read("merge", "merge_stats.json"), training, held_out),
+        "loss_curve": _loss_curve(inputs["train"], losses) if training else [],
+        "held_out": compare_losses(held_out) if held_out else None,
+        "merge": _survival(read("merge", "merge_stats.json"), adapter_loss, held_out.get("tuned")),
     }
     if checkpoints := _compare_checkpoints(unseen, names):
         metrics["checkpoints"] = checkpoints
@@ -119,18 +134,16 @@ def _paired(scores: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in scores.items() if k not in ("base", "tuned", "problems", "samples")}
 
 
-def _loss_curve(log: Path, losses: list[str]) -> list[dict[str, Any]]:
+def _loss_curve(training: Path, losses: list[str]) -> list[dict[str, Any]]:
     """Each step, with those of its losses that were measured."""
-    rows = map(json.loads, log.read_text(encoding="utf-8").splitlines())
-    keys = ("step", *losses)
+    rows, keys = read_steps(training), ("step", *losses)
     return [{key: row[key] for key in keys if row.get(key) is not None} for row in rows]
 
 
-def _survival(merge: Any, training: Any, held_out: Any) -> dict[str, Any] | None:
+def _survival(merge: Any, adapter_loss: float | None, held_out: Any) -> dict[str, Any] | None:
     """The merge's own figures, and whether the written model still holds the fine-tune."""
     if merge is None:
         return None
-    adapter_loss = (training or {}).get("validation_loss_end")
     written_loss = (held_out or {}).get("loss")
     # Written so that a NaN fails.
     keeps_update = merge["total"]["kept"] >= LEAST_KEPT

@@ -1,10 +1,11 @@
 """How many tokens a model takes, where RoPE scaling lengthens what its config declares."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from snaketune.evaluate.records import REPLIES, Reply, read_records
+from snaketune.evaluate.records import REPLIES, ProblemSet, Reply, read_records
 from snaketune.files import read_json
 from snaketune.models.rope import rope_settings
 from snaketune.models.text_config import text_config
@@ -23,6 +24,10 @@ def scaled_context(config: dict[str, Any]) -> int | None:
 
 def scaled_context_in(model: Path) -> int | None:
     return scaled_context(_config(model))
+
+
+def context_of(model: Path, problem_set: ProblemSet) -> int:
+    return scaled_context_in(model) or problem_set.context or sys.maxsize
 
 
 def vllm_overrides(model: Path) -> list[str]:

@@ -1,14 +1,18 @@
 """The generate step: split the requests, skip what is saved, and gather the replies in order."""
 
 import logging
-import sys
 
 from snaketune.errors import UserError
-from snaketune.evaluate.context import scaled_context_in
+from snaketune.evaluate.context import context_of
 from snaketune.evaluate.journal import saved_replies
-from snaketune.evaluate.records import REPLIES, CompletionRequest, ProblemSet, write_records
+from snaketune.evaluate.records import (
+    REPLIES,
+    CompletionRequest,
+    ProblemSet,
+    seed_of,
+    write_records,
+)
 from snaketune.evaluate.stages import Generate
-from snaketune.files import hash_json
 from snaketune.job import Job
 
 log = logging.getLogger(__name__)
@@ -57,15 +61,14 @@ def make_requests(problem_set: ProblemSet, stage: Generate) -> list[CompletionRe
     """A request's seed follows from its prompt, so it does not matter which others there are."""
     settings = stage.settings
     seed = stage.seed if settings.temperature else None
-    room = scaled_context_in(stage.model.path) or problem_set.context or sys.maxsize
+    room = context_of(stage.model.path, problem_set)
     return [
         CompletionRequest(
             index,
             sample,
             problem.prompt,
             problem.tokens,
-            # 31 bits, which every server takes.
-            seed=int(hash_json([seed, problem.prompt, sample]), 16) % 2**31,
+            seed=seed_of(seed, problem.prompt, sample),
             max_new_tokens=min(settings.max_new_tokens, room - len(problem.tokens)),
         )
         for index, problem in enumerate(problem_set.problems)
@@ -83,5 +86,5 @@ def group_requests(
     """
     ordered = sorted(requests, key=lambda request: -len(request.tokens))
     count = -(-len(ordered) // (BATCHES_IN_A_GROUP * batch_size))
-    edges = [len(ordered) * index // count for index in range(count + 1)]
+    edges = [len(ordered) * index // max(1, count) for index in range(count + 1)]
     return [ordered[edges[index] : edges[index + 1]] for index in range(count)]

@@ -13,8 +13,8 @@ from snaketune.data.source import Source
 from snaketune.errors import UserError
 from snaketune.evaluate.answers import gold_answer
 from snaketune.evaluate.golds import GoldChecker
-from snaketune.evaluate.grading import judge_all
 from snaketune.evaluate.records import OUTCOMES
+from snaketune.evaluate.scorers.maths import judge_all
 from snaketune.evaluate.thinking import opens_thinking
 from snaketune.files import replacing
 

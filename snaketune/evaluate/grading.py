@@ -2,34 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
-from snaketune.evaluate import judge
-from snaketune.evaluate.capped import run_capped
+from snaketune.data.call_syntax import CallSyntax
 from snaketune.evaluate.records import CORRECT_VOTE, Grade, ProblemSet, Reply
-from snaketune.evaluate.thinking import opens_thinking
-from snaketune.evaluate.votes import group_answers
-
-Verdict = tuple[str, str | None]
-
-
-def judge_all(cases: Sequence[tuple], workers: int, seconds: float) -> list[Verdict]:
-    """`judge.grade` of each case, within the caps."""
-    distinct = list(dict.fromkeys(cases))
-    verdicts = run_capped(judge.grade, distinct, "grade", workers, seconds)
-    by_case = dict(zip(distinct, verdicts, strict=True))
-    return [by_case[case] or ("timeout", None) for case in cases]
+from snaketune.evaluate.scorers import open_scorer
+from snaketune.evaluate.scorers.base import Scorer, Scoring, Verdict
 
 
 def grade_replies(
-    problem_set: ProblemSet, replies: Sequence[Reply], workers: int, seconds: float
+    problem_set: ProblemSet,
+    replies: Sequence[Reply],
+    workers: int,
+    seconds: float,
+    function: tuple[Path, str] | None = None,
 ) -> list[Grade]:
-    cases = []
-    for reply in replies:
-        problem = problem_set.problems[reply.problem]
-        opens = opens_thinking(problem.prompt)
-        cases.append((problem.gold, reply.text, reply.cut_off, opens, tuple(problem.choices)))
-    judged = list(zip(replies, judge_all(cases, workers, seconds), strict=True))
-    votes = _wrong_votes(judged, workers, seconds)
+    syntax = CallSyntax(**problem_set.call_syntax) if problem_set.call_syntax else None
+    scorer = open_scorer(problem_set.scorer, Scoring(workers, seconds, syntax, function))
+    verdicts = scorer.judge([(problem_set.problems[reply.problem], reply) for reply in replies])
+    judged = list(zip(replies, verdicts, strict=True))
+    votes = _wrong_votes(scorer, judged)
     return [
         Grade(
             reply.problem,
@@ -38,18 +30,18 @@ def grade_replies(
             answer,
             CORRECT_VOTE if outcome == "correct" else votes.get((reply.problem, answer)),
             reply.tokens,
+            [run["outcome"] for run in reply.runs],
         )
         for reply, (outcome, answer) in judged
     ]
 
 
 def _wrong_votes(
-    judged: list[tuple[Reply, Verdict]], workers: int, seconds: float
+    scorer: Scorer, judged: list[tuple[Reply, Verdict]]
 ) -> dict[tuple[int, str | None], int]:
-    """Number the wrong answers. Were `0.5` and `1/2` apart, the right one would win unfairly."""
     answers: dict[int, dict[str, None]] = defaultdict(dict)
     for reply, (outcome, answer) in judged:
         if outcome != "correct" and answer is not None:
             answers[reply.problem][answer] = None
-    groups = group_answers({key: list(texts) for key, texts in answers.items()}, workers, seconds)
+    groups = scorer.group({key: list(texts) for key, texts in answers.items()})
     return {key: CORRECT_VOTE + 1 + group for key, group in groups.items()}

@@ -2,8 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import torch
@@ -13,9 +12,10 @@ from snaketune.devices import DTYPES, pick_device
 from snaketune.errors import UserError
 from snaketune.evaluate.decoding import Decoder
 from snaketune.evaluate.journal import Journal
-from snaketune.evaluate.records import CompletionRequest, ProblemSet
+from snaketune.evaluate.records import CompletionRequest, ProblemSet, Reply
 from snaketune.evaluate.reply_reader import ReplyReader
 from snaketune.evaluate.stages import Generate
+from snaketune.evaluate.tool_loop import Rollout
 from snaketune.job import Job
 from snaketune.models.loading import load_model
 from snaketune.processes import die_with_parent
@@ -62,17 +62,17 @@ def _generate_on_device(
 ) -> None:
     settings = stage.settings
     device = pick_device(stage.device, index)
-    torch.set_num_threads(max(1, job.cores // count))
-    reader, journal = ReplyReader(stage, problem_set), Journal(job.state)
+    cores = max(1, job.cores // count)
+    torch.set_num_threads(cores)
+    reader, journal = ReplyReader(stage, problem_set, cores), Journal(job.state)
     try:
         dtype = DTYPES[stage.precision]
         model = load_model(stage.model.path, device, dtype, stage.trust_remote_code)
         sampling = settings.temperature, settings.top_p if settings.temperature else 1
-        decoder = Decoder(model, settings.batch_size, reader.has_ended, *sampling)
+        decoder = Decoder(model, settings.batch_size, reader.ends_turn, *sampling)
         with Progress(f"generate on {device}", sum(map(len, groups)), "reply") as progress:
             for group in groups:
-                finished = _with_progress(decoder, group, progress)
-                journal.add([reader.reply(*done) for done in finished])
+                journal.add(_replies(decoder, reader, group, progress, cores))
     except torch.OutOfMemoryError:
         raise UserError(
             f"{device} ran out of memory. Lower eval.batch_size or eval.max_new_tokens, or, if the "
@@ -80,9 +80,17 @@ def _generate_on_device(
         ) from None
 
 
-def _with_progress(
-    decoder: Decoder, group: list[CompletionRequest], progress: Progress
-) -> Iterator[tuple[CompletionRequest, list[int]]]:
+def _replies(
+    decoder: Decoder,
+    reader: ReplyReader,
+    group: list[CompletionRequest],
+    progress: Progress,
+    cores: int,
+) -> list[Reply]:
+    """Code runs while the round's other turns are written, and its reply goes on in the next round.
+
+    Were it to go on as soon as its output came, the batches would depend on the clock.
+    """
     started, written, note = time.monotonic(), 0, ""
 
     def on_tokens(count: int) -> None:
@@ -91,6 +99,17 @@ def _with_progress(
         note = f"{written / (time.monotonic() - started):,.0f} tokens/s"
         progress.advance(0, note)
 
-    for done in decoder.run(group, on_tokens):
-        progress.advance(1, note)
-        yield done
+    rollouts = {(each.problem, each.sample): Rollout(each, reader.code_runner) for each in group}
+    unfinished = list(rollouts)
+    with ThreadPoolExecutor(cores) as pool:
+        while unfinished:
+            goes_on = {}
+            for request, tokens in decoder.run(
+                [rollouts[k].request for k in unfinished], on_tokens
+            ):
+                key = request.problem, request.sample
+                goes_on[key] = pool.submit(rollouts[key].advance, reader.reply(request, tokens))
+                if not request.is_continued:
+                    progress.advance(1, note)
+            unfinished = [key for key in unfinished if goes_on[key].result()]
+    return [each.reply for each in rollouts.values()]

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from importlib import metadata
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 
-from snaketune.files import read_json, replacing, write_json
+from snaketune.data.chat import ChatFormat
+from snaketune.files import hash_json, read_json, replacing, write_json
 
 T = TypeVar("T")
 
@@ -29,6 +29,8 @@ class Problem:
     tokens: list[int]
     choices: list[str] = field(default_factory=list)
     """Their texts, in the order of their letters. The gold is then a letter."""
+    row: Any = None
+    """As the file has it, for a user's scorer."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,28 @@ class ProblemSet:
     """The positions that the model declares, for prompt and reply. RoPE scaling may add more."""
     source: dict[str, Any]
     """What became of the rows."""
+    scorer: str = "math"
+    call_syntax: dict[str, Any] = field(default_factory=dict)
+    """How the model writes tool calls, for a scorer that reads them."""
+
+    @classmethod
+    def under(cls, chat: ChatFormat, problems: list[Problem], source: dict[str, Any]) -> Self:
+        tokenizer = chat.tokenizer
+        return cls(
+            *(problems, chat.stop_tokens(), chat.stop_text(), chat.opens_thinking),
+            *(tokenizer.published.bos_token, tokenizer.context_length(), source),
+        )
 
     def write(self, folder: Path) -> None:
-        """Generation reads only the copy in prompts/, so no change to a gold answer reaches it."""
+        """Generation reads only the copy in prompts/, so no gold answer or scorer reaches it."""
         self._write(folder)
         prompts = [Problem("", "", "", each.prompt, each.tokens) for each in self.problems]
-        replace(self, problems=prompts, source={})._write(folder / PROMPTS)
+        bare = replace(self, problems=prompts, source={}, scorer="math", call_syntax={})
+        bare._write(folder / PROMPTS)
 
     def _write(self, folder: Path) -> None:
-        # An empty list would change the bytes of prompts/, and so discard the stored replies.
-        lines = ({k: v for k, v in vars(p).items() if v or k != "choices"} for p in self.problems)
-        write_records(folder / "problems.jsonl", (SimpleNamespace(**line) for line in lines))
-        write_json(folder / "set.json", {k: v for k, v in vars(self).items() if k != "problems"})
+        write_records(folder / "problems.jsonl", self.problems)
+        write_json(folder / "set.json", {k: v for k, v in _stated(self).items() if k != "problems"})
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -71,6 +83,21 @@ class CompletionRequest:
     tokens: list[int]
     seed: int
     max_new_tokens: int
+    is_continued: bool = False
+    """Its prompt holds the reply's earlier turns."""
+
+
+def seed_of(*parts: object) -> int:
+    """Of 31 bits, which every server takes."""
+    return int(hash_json(list(parts)), 16) % 2**31
+
+
+class CodeRun(TypedDict):
+    code: str
+    output: str
+    outcome: str
+    span: list[int]
+    """The start and end, in the reply's text, of what was put in to show the output."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +106,9 @@ class Reply:
     sample: int
     text: str
     tokens: int
+    """Those that the model wrote, and so none of a code's output."""
     cut_off: bool
+    runs: list[CodeRun] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -91,6 +120,8 @@ class Grade:
     vote: int | None
     """Samples of one problem with equal answers have the same number. No answer, no vote."""
     tokens: int
+    runs: list[str] = field(default_factory=list)
+    """The outcome of each run of the reply's code."""
 
 
 def grader_versions() -> dict[str, str]:
@@ -101,7 +132,16 @@ def grader_versions() -> dict[str, str]:
 
 
 def as_line(record: Any) -> str:
-    return json.dumps(vars(record)) + "\n"
+    return json.dumps(_stated(record)) + "\n"
+
+
+def _stated(record: Any) -> dict[str, Any]:
+    """A field at its default would change the bytes of prompts/, and so discard stored replies."""
+    defaults = {
+        each.name: each.default if each.default_factory is MISSING else each.default_factory()
+        for each in fields(record)
+    }
+    return {name: value for name, value in vars(record).items() if value != defaults[name]}
 
 
 def write_records(path: Path, records: Iterable[Any]) -> None:

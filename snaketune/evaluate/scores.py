@@ -46,6 +46,20 @@ def compare_sets(grades: Mapping[K, tuple[list[Grade], ...]]) -> dict[K, dict[st
     return {name: sets.get(name) or _without_a_score() for name in grades}
 
 
+def score_alone(grades: list[Grade]) -> dict[str, Any]:
+    """Of a model that no other is set against. It goes by the name `base`."""
+    if not grades:
+        return {key: _without_a_score()[key] for key in ("problems", "samples", "base")}
+    counts = GradeCounts(grades)
+    scores = _scores(grades, counts.samples)
+    return {"problems": len(counts.correct), "samples": counts.samples, "base": scores}
+
+
+def models_in(scores: Mapping[str, Any]) -> list[str]:
+    """Those that a set has scores for. The last is the run's own."""
+    return [model for model in MODELS if model in scores]
+
+
 def paired_tests(pairs: Mapping[K, tuple[GradeCounts, GradeCounts]]) -> dict[K, dict[str, Any]]:
     """Compare each pair's second model with its first, as one family of tests."""
     sets = {name: _paired_test(name, *pair) for name, pair in pairs.items()}
@@ -100,6 +114,9 @@ def _scores(grades: list[Grade], samples: int) -> dict[str, Any]:
         "outcomes": {outcome: outcomes[outcome] for outcome in OUTCOMES},
         "mean_tokens": fmean(grade.tokens for grade in grades),
     }
+    if runs := Counter(outcome for grade in grades for outcome in grade.runs):
+        scores["code"] = {"replies": sum(bool(grade.runs) for grade in grades)}
+        scores["code"] |= {outcome: runs[outcome] for outcome in ("ok", "error", "timeout")}
     if samples > 1:
         sizes = sorted({*(2**power for power in range(1, samples.bit_length())), samples})
         votes = [[grade.vote for grade in problem] for problem in _by_problem(grades)]

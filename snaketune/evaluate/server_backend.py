@@ -17,6 +17,7 @@ from snaketune.evaluate.records import CompletionRequest, ProblemSet, Reply
 from snaketune.evaluate.reply_reader import ReplyReader
 from snaketune.evaluate.server import quoting, server_command, serving
 from snaketune.evaluate.stages import Generate
+from snaketune.evaluate.tool_loop import Rollout
 from snaketune.job import Job, SetUp
 from snaketune.processes import free_ports
 from snaketune.progress import Progress
@@ -32,11 +33,13 @@ class _Started(NamedTuple):
 def generate_on_server(
     stage: Generate, job: Job, problem_set: ProblemSet, requests: list[CompletionRequest]
 ) -> None:
+    reader = ReplyReader(stage, problem_set, job.cores)
+
     def ask(url: str, model: str, key: str) -> None:
         seconds = 60 * stage.settings.server.timeout_minutes
-        client = Client(url, model, key, problem_set, ReplyReader(stage, problem_set), seconds)
+        client = Client(url, model, key, problem_set, reader, seconds)
         client.agree_on_prompts(requests[0])
-        _ask_all(stage, job, client, requests)
+        _ask_all(stage, job, client, [Rollout(each, reader.code_runner) for each in requests])
 
     if named := stage.endpoint:
         ask(named.url, named.model, os.environ.get("SNAKETUNE_API_KEY", "").strip())
@@ -59,30 +62,32 @@ def _start(stage: Generate, job: Job) -> Iterator[_Started]:
         yield _Started(url, str(model), key, log_path)
 
 
-def _ask_all(stage: Generate, job: Job, client: Client, requests: list[CompletionRequest]) -> None:
+def _ask_all(stage: Generate, job: Job, client: Client, rollouts: list[Rollout]) -> None:
     """After a failure no new request is sent, but the replies under way are still saved."""
-    waiting, has_failed = list(reversed(requests)), threading.Event()
+    waiting, has_failed = list(reversed(rollouts)), threading.Event()
     results: queue.Queue[Reply | Exception | None] = queue.Queue()
 
     def ask() -> None:
         while not has_failed.is_set():
             try:
-                request = waiting.pop()
+                rollout = waiting.pop()
             except IndexError:
                 break
             try:
-                results.put(client.complete(request, stage.settings))
+                while rollout.advance(client.complete(rollout.request, stage.settings)):
+                    pass
+                results.put(rollout.reply)
             except Exception as error:
                 has_failed.set()
                 results.put(error)
         results.put(None)
 
-    askers = min(stage.settings.batch_size, len(requests))
+    askers = min(stage.settings.batch_size, len(rollouts))
     # Daemons, unlike an executor's threads, so that Ctrl-C does not wait for long replies.
     for _ in range(askers):
         threading.Thread(target=ask, daemon=True).start()
     journal, errors = Journal(job.state), []
-    with Progress("generate", len(requests), "reply") as progress:
+    with Progress("generate", len(rollouts), "reply") as progress:
         while askers:
             result = results.get()
             if result is None:

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from snaketune.config.cluster import ClusterConfig
-from snaketune.config.data import DataConfig, DataSource
+from snaketune.config.code import CodeTool
+from snaketune.config.data import DataConfig
+from snaketune.config.eval_set import EvalSet
 from snaketune.config.evaluation import EvalConfig
 from snaketune.config.image import ImageConfig
-from snaketune.config.section import NotInKey
+from snaketune.config.section import NotInKey, OnlyIfSet
 from snaketune.config.server import Endpoint
 from snaketune.data.chat import ChatFormat
 from snaketune.data.stages import DataStage
@@ -15,6 +19,7 @@ from snaketune.errors import UserError
 from snaketune.evaluate import records
 from snaketune.files import hash_json, write_json
 from snaketune.job import Job
+from snaketune.sandbox.running import find_sandbox
 from snaketune.stage import Stage, paths
 from snaketune.store.step import Input
 
@@ -29,16 +34,8 @@ _THREAD_VARIABLES = (
 )
 
 
-class Problems(DataStage):
-    """Turn an evaluation set into prompts with checked gold answers."""
-
-    kind = "problems"
-    revision = 4
-
+class PromptStage(DataStage):
     tokenizer: Input
-    problems: Input
-    source: DataSource
-    instruction: str | None
     data: NotInKey[DataConfig]
     trust_remote_code: bool
 
@@ -46,13 +43,54 @@ class Problems(DataStage):
         chat = self.data.model_dump(include={"system", "template_variables"}, exclude_defaults=True)
         return super().key() | chat
 
+    def chat(self) -> ChatFormat:
+        tokenizer = Tokenizer(self.tokenizer.path, self.trust_remote_code)
+        return ChatFormat(tokenizer, self.data.system, self.data.template_variables)
+
+
+class Problems(PromptStage):
+    """Turn an evaluation set into prompts with checked gold answers."""
+
+    kind = "problems"
+    revision = 4
+    guards_training = True
+
+    problems: Input
+    shots: Input | None = None
+    source: EvalSet
+    instruction: str | None
+    code_tool: OnlyIfSet[CodeTool | None] = None
+
+    def key(self) -> dict[str, Any]:
+        source = self.source
+        scorer = {} if source.scorer == "math" else {"scorer": source.scorer_kind}
+        shots = {"shots": [source.shots, source.example_source().key()]} if source.shots else {}
+        return super().key() | scorer | shots
+
     def run(self, job: Job) -> None:
         from snaketune.evaluate.problems import build_problems
 
-        tokenizer = Tokenizer(self.tokenizer.path, self.trust_remote_code)
-        chat = ChatFormat(tokenizer, self.data.system, self.data.template_variables)
-        found = build_problems(chat, self.problems.path, self.source, self.instruction, job.cores)
+        found = build_problems(
+            *(self.chat(), self.problems.path, self.source, self.instruction, job.cores),
+            shots=self.shots.path if self.shots else None,
+            code_tool=self.code_tool,
+        )
         found.write(job.output)
+
+
+class Examples(PromptStage):
+    """Turn a few held-out samples into prompts, whose replies the report shows side by side."""
+
+    kind = "examples"
+    target = "evaluate"
+
+    prepare: Input
+    count: int
+
+    def run(self, job: Job) -> None:
+        from snaketune.evaluate.examples import build_examples
+
+        build_examples(self.chat(), self.prepare.path, self.count).write(job.output)
 
 
 class Generate(Stage):
@@ -69,6 +107,8 @@ class Generate(Stage):
     settings: EvalConfig
     endpoint: NotInKey[Endpoint | None] = None
     """A running server to ask, in place of loading the model."""
+    template_variables: NotInKey[dict[str, Any]] = Field(default_factory=dict)
+    """They shape a tool's result as they shaped the prompts."""
     seed: int
     precision: str
     trust_remote_code: bool
@@ -120,6 +160,12 @@ class Generate(Stage):
             "an image that has the server's program, or to host."
         )
 
+    def check_host(self, cluster: ClusterConfig) -> None:
+        """A job in an image finds its sandbox there, which cannot be tried from here."""
+        is_in_image = cluster.runtime != "host" and self.image(cluster) and not self.starts_on_host
+        if self.settings.run_code and not is_in_image:
+            find_sandbox()
+
     def run(self, job: Job) -> None:
         from snaketune.evaluate.generation import generate
 
@@ -141,6 +187,9 @@ class GradeReplies(Stage):
 
     replies: Input
     problems: Input
+    scorer: Input | None = None
+    """The file of a user's own function."""
+    function: OnlyIfSet[str] = ""
     seconds: float
     grader: dict[str, str]
     """The libraries' versions, so that both models get the same ones."""
@@ -150,7 +199,8 @@ class GradeReplies(Stage):
 
         replies = records.read_records(self.replies.path / records.REPLIES, records.Reply)
         problem_set = records.ProblemSet.read(self.problems.path)
-        grades = grade_replies(problem_set, replies, job.cores, self.seconds)
+        function = (self.scorer.path, self.function) if self.scorer else None
+        grades = grade_replies(problem_set, replies, job.cores, self.seconds, function)
         records.write_records(job.output / records.GRADES, grades)
         write_json(job.output / records.GRADER, records.grader_versions())
 
@@ -162,17 +212,19 @@ class Compare(Stage):
     target = "evaluate"
     revision = 2
 
-    prepare: Input
-    overlap: Input
-    train: Input
-    merge: Input
+    prepare: Input | None = None
+    overlap: Input | None = None
+    train: Input | None = None
+    merge: Input | None = None
     grades: dict[str, Input]
     """As MODEL/SET."""
     problems: dict[str, Input]
     """As problems/SET."""
-    held_out: Input | None = None
+    held_out: dict[str, Input] = Field(default_factory=dict)
+    """As held_out/MODEL."""
+    merges_best: OnlyIfSet[bool] = False
 
     def run(self, job: Job) -> None:
         from snaketune.evaluate.comparison import compare
 
-        write_json(job.output / "metrics.json", compare(paths(self.inputs())))
+        write_json(job.output / "metrics.json", compare(paths(self.inputs()), self.merges_best))

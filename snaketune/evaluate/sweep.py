@@ -8,17 +8,17 @@ from typing import Any
 
 from snaketune.evaluate.comparison import check_one_grader
 from snaketune.evaluate.records import GRADES, Grade, ProblemSet, read_records
-from snaketune.evaluate.scores import GradeCounts, paired_tests
+from snaketune.evaluate.scores import MODELS, GradeCounts, models_in, paired_tests
 from snaketune.files import read_json
 
 FORMAT = 1
 
 
 def compare_runs(runs: list[dict[str, Any]], inputs: Mapping[str, Path]) -> dict[str, Any]:
-    """For the run at index N, `inputs` has `N/compare`, `N/tuned/SET` and `N/problems/SET`."""
+    """For the run at index N, `inputs` has `N/compare`, `N/problems/SET` and `N/MODEL/SET`."""
     labels = [run["label"] for run in runs]
     metrics = [read_json(inputs[f"{n}/compare"] / "metrics.json") for n in range(len(runs))]
-    check_one_grader(path for role, path in inputs.items() if role.split("/")[1] == "tuned")
+    check_one_grader(path for role, path in inputs.items() if role.split("/")[1] in MODELS)
     grades = {name: _common_grades(inputs, name, metrics) for name in metrics[0]["sets"]}
     rankings = {name: _highest_first(each) if each[0] else [] for name, each in grades.items()}
     counts = {name: list(map(GradeCounts, each)) for name, each in grades.items()}
@@ -61,7 +61,8 @@ def _common_grades(inputs: Mapping[str, Path], name: str, metrics: list[Any]) ->
     for run, own in enumerate(rows):
         kept = (index for index, row in enumerate(own) if row in common)
         numbers = {index: number for number, index in enumerate(kept)}
-        read = read_records(inputs[f"{run}/tuned/{name}"] / GRADES, Grade)
+        model = models_in(metrics[run]["sets"][name])[-1]
+        read = read_records(inputs[f"{run}/{model}/{name}"] / GRADES, Grade)
         grades.append(
             [replace(g, problem=numbers[g.problem]) for g in read if g.problem in numbers]
         )

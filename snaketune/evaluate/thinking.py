@@ -31,6 +31,13 @@ def opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith(tuple(_MARKERS))
 
 
+def past_thinking(reply: str, prompt_opens_thinking: bool = False) -> str | None:
+    """As `after_thinking`, with the special tokens. gpt-oss calls a tool with no final channel."""
+    *thoughts, said = _CLOSES.split(reply)
+    is_open = any(mark in said for mark in _MARKERS) and "to=" not in said
+    return None if is_open or (prompt_opens_thinking and not thoughts) else said
+
+
 def after_thinking(reply: str, prompt_opens_thinking: bool = False) -> str | None:
     """What a reply says once it has finished thinking, or None if it never does."""
     *thoughts, said = _CLOSES.split(reply)

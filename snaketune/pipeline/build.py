@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from snaketune.config.schema import Config
+from snaketune.config.schema import TRAINING, Config
 from snaketune.errors import UserError
 from snaketune.pipeline import extensions
+from snaketune.pipeline.evaluation import EvaluationWiring
 from snaketune.pipeline.graph import Graph
 from snaketune.pipeline.images import add_images
 from snaketune.pipeline.layout import check_layout
 from snaketune.pipeline.sources import Model, Readings, Sources
-from snaketune.pipeline.wiring import Wiring
+from snaketune.pipeline.wiring import Trained, Wiring
 from snaketune.store.plan import Plan
 from snaketune.train.start import resolve_lora
 
@@ -42,22 +43,33 @@ def build_pipeline(config: Config, envs: Path, readings: Readings | None = None)
     model = sources.model(config.model)
     check_layout(config, model.config)
 
-    add = Wiring(graph, config, sources, model, store)
+    parts = graph, config, sources, model, store
+    add, evaluation = Wiring(*parts), EvaluationWiring(*parts)
     bf16 = add.cast()
-    samples = add.prepare()
-    problems = add.problems()
-    train = add.train(bf16, samples, envs)
-    merge = add.merges(train)
-    overlap = add.overlap(train)
+    samples = add.prepare() if config.trains else None
+    problems = evaluation.problems()
+    evaluation.check_code()
     # Like is scored against like: an fp8 export against the fp8 original.
-    base = model.weights if config.merge.dtype == "fp8" else bf16
-    grades = add.scores({"base": base, "tuned": merge.output()} | add.checkpoints(train), problems)
-    compare = add.compare(samples, overlap, train, merge, grades, problems)
-    add.preflight(train)
+    models = {"base": model.weights if config.merge.dtype == "fp8" else bf16}
+    trained, checkpoints = None, {}
+    if samples:
+        train = add.train(bf16, samples, envs)
+        adapter = add.adapter(train)
+        trained = Trained(samples, train, adapter, add.merges(adapter))
+        models["tuned"], checkpoints = trained.merge.output(), add.checkpoints(train)
+    overlap = evaluation.overlap(trained)
+    grades = evaluation.scores(models | checkpoints, problems)
+    examples = evaluation.examples(models, trained)
+    held_out = evaluation.held_out_losses(models, trained)
+    compare = evaluation.compare(
+        trained, problems, overlap=overlap, grades=grades, held_out=held_out
+    )
+    if trained:
+        add.preflight(trained.train)
     extensions.join_all(graph, config)
     add_images(graph, store, envs.parent)
     resolved = _resolved(config, model, sources)
-    add.pages(resolved, compare, train)
+    evaluation.pages(resolved, compare, examples, trained)
 
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     plan = Plan(run_id, store, resolved, graph.steps, graph.links, graph.with_cards)
@@ -72,13 +84,17 @@ def _resolved(config: Config, model: Model, sources: Sources) -> dict[str, Any]:
             return [pin_data(item) for item in value]
         if not isinstance(value, dict):
             return value
-        if isinstance(value.get("source"), str):
-            commit = sources.data_commits.get((value["source"], value.get("revision")))
-            return value | ({"revision": commit} if commit else {})
-        return {key: pin_data(item) for key, item in value.items()}
+        inner = {key: pin_data(item) for key, item in value.items()}
+        if not isinstance(value.get("source"), str):
+            return inner
+        commit = sources.data_commits.get((value["source"], value.get("revision")))
+        return inner | ({"revision": commit} if commit else {})
 
     filled = {"precision": config.resolved_precision, "lora": resolve_lora(config)}
-    resolved = config.model_copy(update=filled).model_dump(mode="json", exclude_none=True)
+    unused = set() if config.trains else set(TRAINING)
+    resolved = config.model_copy(update=filled).model_dump(
+        mode="json", exclude=unused, exclude_none=True
+    )
     if model.commit:
         resolved["model"]["revision"] = model.commit
     return resolved | {section: pin_data(resolved[section]) for section in ("data", "eval")}

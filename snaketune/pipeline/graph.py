@@ -29,6 +29,8 @@ class Graph:
         """For a stage that has no step, what its target builds instead."""
         self.refused: dict[str, UserError] = {}
         """By product, the steps that cannot run. That is an error only once one is needed."""
+        self.guards: list[str] = []
+        """Checks that nothing reads. They run whenever a model is to be scored."""
         self.links: Links = {}
         self.with_cards: Links = {}
         self._goals_of_runs: dict[str, list[str]] = {}
@@ -65,6 +67,7 @@ class Graph:
     def take_targets(self, run: "Graph") -> None:
         """Make each target cover a run of the sweep too. Its steps must be here already."""
         self.refused |= run.refused
+        self.guards += run.guards
         for own, theirs in ((self.members, run.members), (self.skipped, run.skipped)):
             for target, products in theirs.items():
                 own[target] = [*own.get(target, []), *products]
@@ -91,7 +94,7 @@ class Graph:
         """A target's last products. Its earlier ones may be deleted once these are built."""
         if target == "all":
             links = (*self.links.items(), *self.with_cards.items())
-            own = [product for name, (product, _) in links if name != "export"]
+            own = [product for name, (product, _) in links if name != "export"] + self.guards
         else:
             members = self.members[target] or self.stand_ins.get(target, [])
             used = {parent for product in members for parent in self.steps[product].parents}

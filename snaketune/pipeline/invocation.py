@@ -95,8 +95,10 @@ class Invocation:
                 if (steps := self._running(graph, run)) or not folders[number].is_current():
                     self._steps_of_runs[number] = steps
             if not (dry_run or self._is_up_to_date):
-                kinds = {self.plan.step(name).kind for name in self.plan.waits}
-                if "train" in kinds and not on_slurm:
+                running = list(map(self.plan.step, self.plan.waits))
+                for step in running:
+                    Stage.of(step).check_host(self._cluster)
+                if any(step.kind == "train" for step in running) and not on_slurm:
                     refuse_nodes_without_slurm(self._cluster.nodes)
                 if on_slurm:
                     self._cluster = fitted_to_slurm(self._cluster)

@@ -17,9 +17,10 @@ _COLOSSALAI_TYPES = ("deepseek_v3", "llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 def check_layout(config: Config, model: dict[str, Any]) -> None:
-    _check_model(config, model)
-    _check_engine(config, model)
-    _check_targets(config, model)
+    if config.trains:
+        _check_model(config, model)
+        _check_engine(config, model)
+        _check_targets(config, model)
     check_server_layout(config, model)
     cluster, asked = config.cluster, config.train.parallel
     if cluster.device_for("train") == "gpu" and cluster.ranks > max(1, cluster.gpus_per_node):

@@ -38,7 +38,7 @@ def _runs_behind(source: Local, store: Path) -> Iterator[Product]:
 
 def _runs_that_wrote(store: Path, digests: set[str]) -> Iterator[Product]:
     for product in products_in(store):
-        if product.kind in ("train", "card", "checkpoint", "merge"):
+        if product.kind in ("train", "card", "checkpoint", "best", "merge"):
             files = (product.sealed_as() or {}).get("files", {})
             hashes = {name.removeprefix("adapter/"): entry["hash"] for name, entry in files.items()}
             if not digests.isdisjoint(_digests(hashes)):

@@ -1,7 +1,6 @@
 """`results/<name>/`: links into the store, and the resolved config."""
 
 import itertools
-import json
 import logging
 import os
 import re
@@ -17,6 +16,7 @@ from snaketune.errors import UserError
 from snaketune.files import read_json, replace_link, write_text
 from snaketune.preflight import figures
 from snaketune.report.findings import read_metrics, summary, sweep_summary
+from snaketune.store.checkpoints import read_steps
 from snaketune.store.claims import RESULTS, RUNS
 from snaketune.store.plan import Folder, Plan
 from snaketune.store.product import Product
@@ -173,11 +173,12 @@ def closing_lines(plan: Plan) -> Iterator[str]:
         }
         metrics = read_metrics(valid["metrics.json"]) if "metrics.json" in valid else None
         label = f"Loss of {shown.config['name']}" if plan.runs else "Loss"
-        if metrics:
+        if metrics and metrics["loss_curve"]:
             yield f"{label}: {_losses(metrics['loss_curve'], 'loss', 'validation_loss')}"
         elif "adapter" in valid:
-            rows = valid["adapter"].with_name("metrics.jsonl").read_bytes().splitlines()
-            yield f"{label}: {_losses(list(map(json.loads, rows)), 'loss')}"
+            maker = plan.steps[shown.links["adapter"][0]]
+            train = maker.product if maker.kind == "train" else maker.parents[0]
+            yield f"{label}: {_losses(read_steps(Product(plan.store, train).output), 'loss')}"
         if "sweep.json" in valid:
             yield sweep_summary(read_json(valid["sweep.json"]))
         elif metrics and not plan.runs:

@@ -3,10 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from snaketune.errors import UserError
 from snaketune.pipeline.graph import TARGETS, Graph
 from snaketune.pipeline.turns import wait_in_turn
+from snaketune.stage import Stage
 from snaketune.store.plan import Plan
 from snaketune.store.survey import Survey
+
+_OF_TRAINING = ("preflight", "train", "merge", "export")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ def schedule(graph: Graph, plan: Plan, request: Request, survey: Survey) -> None
     goals = {goal for name in request.targets or ["all"] for goal in _goals(graph, name)}
     # As in Snakemake, a rule that is redone is a target too.
     goals |= {goal for name in request.redo if name in TARGETS for goal in graph.goals(name)}
+    for name in {*request.targets, *request.redo} & set(_OF_TRAINING):
+        if not graph.goals(name):
+            raise UserError(f"There is no '{name}' to run, because the config has no data.train.")
+    if any(graph.steps[product].kind == "generate" for product in graph.ancestors(goals)):
+        goals.update(graph.guards)
     omitted = graph.followers(_products(graph, request.omit))
     wanted = graph.ancestors(goals) - omitted
     if omitted:
@@ -46,8 +55,7 @@ def schedule(graph: Graph, plan: Plan, request: Request, survey: Survey) -> None
         raise graph.refused[min(refused)]
     plan.goals, plan.redo = sorted(goals), sorted(redo)
     steps = [step for product, step in graph.steps.items() if product in running]
-    # A bad evaluation set should stop the run before training is paid for.
-    checks = {step.product for step in steps if step.kind == "problems"}
+    checks = {step.product for step in steps if step.stage and Stage.class_of(step).guards_training}
     for step in steps:
         waits = running & {*step.needs, *(checks if step.kind == "train" else ())}
         plan.waits[step.name] = sorted(graph.steps[product].name for product in waits)

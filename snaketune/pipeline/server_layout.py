@@ -32,7 +32,7 @@ class _Split:
 
 def check_server_layout(config: Config, model: dict[str, Any]) -> None:
     server, gpus = config.eval.server, max(1, config.cluster.gpus_for("generate"))
-    if not config.eval.starts_a_server:
+    if not config.starts_a_server:
         return
     line = " ".join([*(server.command or ["vllm serve -tp {gpus}"]), *server.extra_args])
     if not re.search(r"\bvllm serve\b", line):

@@ -26,7 +26,7 @@ from snaketune.weights.side_files import companion_files, tokenizer_files
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_FILE_ENDINGS = (*SUFFIXES, *PACKED_SUFFIXES, ".safetensors")
+_FILE_ENDINGS = (*SUFFIXES, *PACKED_SUFFIXES, ".safetensors", ".py")
 _KEPT_SPLITS = Path(".snakemake/snaketune.splits")
 
 

@@ -60,12 +60,19 @@ def _refuse_twins(runs: Runs, pipelines: dict[str, Pipeline]) -> None:
                 f"The runs {pair[0]} and {pair[1]} differ in nothing that changes a result, so "
                 "they are one run. Layout and logging change only the speed. Leave one out."
             )
-        servers = {runs.configs[label].eval.server.tuned for label in pair}
-        if len(servers) == 1 and any(servers) and first.inputs["merge"] != second.inputs["merge"]:
-            raise UserError(
-                f"The runs {pair[0]} and {pair[1]} would both be scored by the one model at "
-                "eval.server.tuned. Give each variant its own, or let snaketune start the servers."
-            )
+        configs = [runs.configs[label] for label in pair]
+        differs = {
+            "base": configs[0].model != configs[1].model,
+            "tuned": first.inputs.get("merge") != second.inputs.get("merge"),
+        }
+        for role in filter(differs.get, differs):
+            servers = {getattr(config.eval.server, role) for config in configs}
+            if len(servers) == 1 and any(servers):
+                raise UserError(
+                    f"The runs {pair[0]} and {pair[1]} would both be scored by the one model at "
+                    f"eval.server.{role}. Give each variant its own, or let snaketune start the "
+                    "servers."
+                )
 
 
 def _united(pipelines: dict[str, Pipeline]) -> Graph:
@@ -89,9 +96,8 @@ def _add_comparison(
     for number, (label, pipeline) in enumerate(pipelines.items()):
         compare = pipeline.plan.step("compare")
         inputs[f"{number}/compare"] = compare.output()
-        inputs |= {
-            f"{number}/{k}": v for k, v in compare.inputs_under("tuned/", "problems/").items()
-        }
+        own = "tuned/" if "train" in compare.inputs else "base/"
+        inputs |= {f"{number}/{k}": v for k, v in compare.inputs_under(own, "problems/").items()}
         settings = dict(flat(variants[label]))
         runs.append({"label": label, "name": pipeline.plan.config["name"], "settings": settings})
     step = graph.add(Sweep(results=inputs, name=name, runs=runs))

@@ -12,6 +12,12 @@ from snaketune.report import findings
 from snaketune.report.templating import setting
 
 _LIBRARIES = {"adapter": "peft", "merged": "transformers"}
+_SCORERS = {
+    "math": "math-verify",
+    "exact": "an exact match",
+    "choice": "the choice that the reply names",
+    "tool_call": "its tool calls' names and arguments",
+}
 
 
 def model_card(
@@ -31,7 +37,8 @@ def model_card(
         f"{what} It was made with snaketune. The base model's and the data's licences apply.",
         "\n".join(["```python", *loading, "```"]),
         "## Scores",
-        _scores(config, metrics),
+        *([_scores(config, metrics)] if metrics["sets"] else []),
+        _held_out_loss(metrics),
         *(f"**Warning.** {_text(warning)}" for warning in findings.warnings(metrics)),
         "## Training",
         _training(config, metrics),
@@ -125,7 +132,22 @@ def _scores(config: dict[str, Any], metrics: dict[str, Any]) -> str:
             ]
         )
     header = ["set", "problems", "base", "tuned", "points (95% interval)", "paired test"]
-    return _table(header, rows) + "\n\nPrompts are zero-shot, and math-verify grades the answers."
+    methods = [_method(name, source) for name, source in config["eval"]["sets"].items()]
+    code = "is run in a sandbox" if config["eval"].get("run_code") else "is not run"
+    return f"{_table(header, rows)}\n\n{' '.join(methods)} Code in a reply {code}."
+
+
+def _method(name: str, source: dict[str, Any]) -> str:
+    shots, scorer = source.get("shots") or "zero", source.get("scorer", "math")
+    asked = f", with the instruction “{_text(own)}”" if (own := source.get("instruction")) else ""
+    judge = _SCORERS.get(scorer) or f"the function in {_text(PurePath(scorer).name)}"
+    return f"{_text(name)} is asked {shots}-shot{asked}, and scored by {judge}."
+
+
+def _held_out_loss(metrics: dict[str, Any]) -> str:
+    headline, details = findings.loss_line(metrics)
+    alone = "" if metrics["sets"] else " No task was scored."
+    return _text(f"{headline} {details}" if metrics.get("held_out") else headline) + alone
 
 
 def _training(config: dict[str, Any], metrics: dict[str, Any]) -> str:
@@ -136,10 +158,9 @@ def _training(config: dict[str, Any], metrics: dict[str, Any]) -> str:
         f"{training['trainable_parameters']:,} parameters were trained for "
         f"{training['steps']:,} steps.",
     ]
-    if training["validation_loss_end"] is not None:
+    if step := training.get("merged_step"):
         sentences.append(
-            f"The validation loss went from {training['validation_loss_start']:.3f} to "
-            f"{training['validation_loss_end']:.3f}."
+            f"This is the checkpoint of step {step:,}, whose validation loss was lowest."
         )
     sentences += map(_text, training.get("frozen", []))
     kept = findings.percent(metrics["merge"]["total"]["kept"])

@@ -39,7 +39,7 @@ def stage_costs(products: Mapping[str, Product], found_a_gpu: bool) -> tuple[dic
 def _stage(step_name: str) -> str:
     kind, _, detail = step_name.partition(".")
     model = detail.partition(".")[0]
-    if kind in ("generate", "merge") and model:
+    if kind in ("generate", "merge", "validate") and model:
         return f"{kind}, {'checkpoints' if model.startswith('step-') else model}"
     return kind
 

@@ -4,11 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
+from snaketune.evaluate.scores import models_in
 from snaketune.files import read_json
 
 _FORMAT = 1
 _SHARE_WORTH_A_WARNING = 0.05
 _MOST_NAMED = 4
+_HOLD_MORE_OUT = "Raise data.validation_fraction, or give data.validation samples of its own."
+_LOSS_VERDICTS = {
+    "better": "The tuned model predicts the held-out replies better.",
+    "worse": "The tuned model predicts the held-out replies worse.",
+    "noise": "The difference may be noise.",
+}
 
 
 def read_metrics(path: Path) -> dict[str, Any]:
@@ -36,27 +43,57 @@ def summary(metrics: dict[str, Any]) -> str:
         if not scores["problems"]:
             lines.append(f"{name}: {verdict(scores)}")
             continue
-        lines.append(f"{name}: {scores_line(scores)}. {verdict(scores)}")
+        lines.append(f"{name}: {scores_line(scores)}. {verdict(scores)}".rstrip())
         for checkpoint in metrics.get("checkpoints", []):
             accuracy = percent(checkpoint["sets"][name]["accuracy"])
             lines.append(f"  step {checkpoint['step']:,}: {accuracy}")
+    if metrics.get("held_out") or not metrics["sets"]:
+        lines.append(" ".join(loss_line(metrics)))
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings(metrics))])
 
 
 def scores_line(scores: dict[str, Any]) -> str:
     replies = scores["problems"] * scores["samples"]
-    base, tuned = (
-        f"{model} {scores[model]['outcomes']['correct']:,}/{replies:,} "
-        f"({percent(scores[model]['accuracy'])})"
-        for model in ("base", "tuned")
+    base, *tuned = (
+        f"{own['outcomes']['correct']:,}/{replies:,} ({percent(own['accuracy'])})"
+        for own in map(scores.__getitem__, models_in(scores))
     )
+    if not tuned:
+        return f"{base}, 95% interval {' to '.join(map(percent, scores['base']['interval']))}"
     adjusted = " after adjusting for several sets" * (scores["p_adjusted"] != scores["p_value"])
-    return f"{base}, {tuned}, {p_text(scores['p_adjusted'])}{adjusted}"
+    return f"base {base}, tuned {tuned[0]}, {p_text(scores['p_adjusted'])}{adjusted}"
+
+
+def loss_line(metrics: dict[str, Any]) -> tuple[str, str]:
+    """A headline for the held-out loss, and the figures behind it."""
+    held_out, training = metrics.get("held_out"), metrics["training"]
+    if not held_out:
+        start, end = training["validation_loss_start"], training["validation_loss_end"]
+        if end is None:
+            return "No held-out loss was measured.", _HOLD_MORE_OUT
+        return f"Held-out loss: {start:.3f} → {end:.3f}.", "It is training's own, with no interval."
+    base, tuned = held_out["base"], held_out["tuned"]
+    headline = f"Held-out loss: {base['loss']:.3f} → {tuned['loss']:.3f}."
+    if held_out["p_value"] is None:
+        return headline, f"One sample gives no interval. {_HOLD_MORE_OUT}"
+    low, high = held_out["difference_interval"]
+    spans = [" to ".join(f"{end:.3f}" for end in each["interval"]) for each in (base, tuned)]
+    details = (
+        f"The change is {held_out['difference']:+.3f} (95% interval {low:+.3f} to {high:+.3f}, "
+        f"{p_text(held_out['p_value'])}), and the loss fell on {held_out['lower']:,} of "
+        f"{held_out['samples']:,} samples. The loss's own interval is {spans[0]} before, and "
+        f"{spans[1]} after."
+    )
+    if step := training.get("merged_step"):
+        details += f" Step {step:,} was picked by this loss, which flatters it a little."
+    return f"{headline} {_LOSS_VERDICTS[held_out['verdict']]}", details
 
 
 def verdict(scores: dict[str, Any]) -> str:
     if not scores["problems"]:
         return "There is no score, because the model was trained on every problem."
+    if "tuned" not in scores:
+        return ""
     if scores["verdict"] == "noise":
         if not scores["gained"] + scores["lost"]:
             return "No problem changed its score."
@@ -78,10 +115,12 @@ def sweep_verdict(sweep: dict[str, Any], set_name: str) -> tuple[bool, str, str]
     cut_off = [test["behind"] for test in tests if test["cut_offs_could_explain"]]
     beaten = [label for label in others if label not in close + cut_off]
     own = sweep["runs"][leader]["metrics"]["sets"][set_name]
-    against_base = (
-        f"{leader} scores {percent(own['tuned']['accuracy'])} and its base "
-        f"{percent(own['base']['accuracy'])} ({p_text(own['p_adjusted'])})."
-    )
+    against_base = f"{leader} scores {percent(own[models_in(own)[-1]]['accuracy'])}"
+    if "tuned" in own:
+        against_base += (
+            f" and its base {percent(own['base']['accuracy'])} ({p_text(own['p_adjusted'])})"
+        )
+    against_base += "."
     if not others:
         return False, "There is one run.", against_base
     if beaten == others:
@@ -107,6 +146,8 @@ def sweep_summary(sweep: dict[str, Any]) -> str:
         lines.append(f"{name}: {sweep_verdict(sweep, name)[1]}")
         for label in scores["ranking"]:
             lines.append(f"  {label}: {scores_line(sweep['runs'][label]['metrics']['sets'][name])}")
+    for label, run in sweep["runs"].items() if not sweep["sets"] else ():
+        lines.append(f"{label}: {loss_line(run['metrics'])[0]}")
     for label, run in sweep["runs"].items():
         lines += [f"Warning: {label}: {warning}" for warning in warnings(run["metrics"])]
     return "\n".join(lines)
@@ -142,29 +183,38 @@ def _lost_fine_tune(merge: dict[str, Any] | None) -> str | None:
 
 def _set_warnings(scores: dict[str, Any]) -> list[str]:
     found, replies = [], scores["problems"] * scores["samples"]
-    for model in ("base", "tuned"):
+    for model in models_in(scores):
         outcomes = scores[model]["outcomes"]
-        is_behind = (model == "base") == ((scores["difference"] or 0) > 0)
-        matters = is_behind and scores["cut_offs_could_explain"] and outcomes["cut_off"]
+        whose = f"the {model} model's" if "tuned" in scores else "the model's"
+        is_behind = (model == "base") == ((scores.get("difference") or 0) > 0)
+        matters = is_behind and scores.get("cut_offs_could_explain") and outcomes["cut_off"]
+        limits = "eval.max_new_tokens" + " or eval.code.rounds" * ("code" in scores[model])
         if matters or outcomes["cut_off"] > _SHARE_WORTH_A_WARNING * replies:
             found.append(
-                f"{outcomes['cut_off']:,} of the {model} model's {replies:,} replies were cut off. "
-                "Raise eval.max_new_tokens, unless they only repeat themselves."
+                f"{outcomes['cut_off']:,} of {whose} {replies:,} replies were cut off. "
+                f"Raise {limits}, unless they only repeat themselves."
             )
         if outcomes["timeout"]:
             found.append(
-                f"{outcomes['timeout']:,} of the {model} model's answers could not be graded in "
+                f"{outcomes['timeout']:,} of {whose} answers could not be graded in "
                 "time, and count as not correct. Raise eval.grading_seconds."
             )
+        if timeouts := scores[model].get("code", {}).get("timeout"):
+            found.append(f"{timeouts:,} runs of {whose} code timed out after eval.code.seconds.")
     dropped = (scores["source"] or {}).get("dropped", {})
     if unusable := sum(count for reason, count in dropped.items() if reason != "duplicate"):
         found.append(
             f"{unusable:,} rows have no usable problem or gold answer, and are not scored."
         )
     if seen := scores.get("trained_on"):
+        right = f"the model got {percent(seen['base'])} right"
+        if "tuned" in seen:
+            right = (
+                f"the base model got {percent(seen['base'])} right and the tuned one "
+                f"{percent(seen['tuned'])}"
+            )
         found.append(
             f"{seen['problems']:,} of its problems were trained on, and are left out of the score. "
-            f"On those, the base model got {percent(seen['base'])} right and the tuned one "
-            f"{percent(seen['tuned'])}."
+            f"On those, {right}."
         )
     return found

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.config.differences import common_and_own, flat
+from snaketune.config.evaluation import EvalConfig
+from snaketune.config.loading import checked
 from snaketune.config.origins import read_yaml
 from snaketune.errors import UserError
 from snaketune.report.findings import read_metrics
@@ -18,9 +20,11 @@ def read_finished_runs(folders: list[Path]) -> tuple[list[dict[str, Any]], dict[
         for role, path in _outputs_behind(folder).items()
     }
     configs = [read_yaml(folder / "config.yaml")[0] for folder in folders]
-    for folder, config in zip(folders, configs, strict=True):
+    # Read with today's defaults, since an earlier release wrote fewer keys.
+    settings = [checked(EvalConfig, config["eval"], {}, ()) for config in configs]
+    for folder, own_settings in zip(folders, settings, strict=True):
         for key in ("sets", "limit", "samples"):
-            if config["eval"].get(key) != configs[0]["eval"].get(key):
+            if getattr(own_settings, key) != getattr(settings[0], key):
                 raise UserError(
                     f"{folders[0]} and {folder} differ in eval.{key}, so they cannot be compared "
                     "problem by problem. Evaluate one again with the other's value."
@@ -32,8 +36,8 @@ def read_finished_runs(folders: list[Path]) -> tuple[list[dict[str, Any]], dict[
     unshown = dict.fromkeys(("name", "store", "cluster"))
     _, own = common_and_own([config | unshown for config in configs])
     runs = [
-        {"label": label, "name": name, "settings": dict(flat(settings))}
-        for label, name, settings in zip(labels, names, own, strict=True)
+        {"label": label, "name": name, "settings": dict(flat(varied))}
+        for label, name, varied in zip(labels, names, own, strict=True)
     ]
     return runs, inputs
 
@@ -44,9 +48,10 @@ def _outputs_behind(folder: Path) -> dict[str, Path]:
     compare = Product(place.parent, place.name)
     if not (manifest := compare.manifest()):
         raise UserError(f"{folder} does not link into a store. Name a folder under results/.")
+    own = "tuned/" if "train" in manifest["made_from"] else "base/"
     outputs = {"compare": compare.output}
     for role, identity in manifest["made_from"].items():
-        if role.startswith(("tuned/", "problems/")):
+        if role.startswith((own, "problems/")):
             product = Product(compare.store, identity.partition("/")[0])
             if not product.manifest():
                 raise UserError(f"{folder} needs {product.folder}, which is gone. Run it again.")

@@ -1,6 +1,5 @@
 """A run's report.html."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,15 +8,19 @@ from typing import Any
 import yaml
 
 from snaketune.config.data import DataConfig
+from snaketune.evaluate.scores import models_in
 from snaketune.files import read_json
 from snaketune.preflight import figures
 from snaketune.report import findings
 from snaketune.report.chart import Chart, chart, column
 from snaketune.report.costs import Cost, stage_costs
+from snaketune.report.examples import read_examples
 from snaketune.report.problems import MOST_SAMPLES, Packed, pack_problems
 from snaketune.report.templating import render
+from snaketune.store.checkpoints import read_steps
 from snaketune.store.product import Product
 
+_RUN_TITLES = {"ok": "output", "error": "error", "timeout": "timed out"}
 _SMALL_PLOTS = {
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
@@ -40,26 +43,27 @@ class Run:
     products: dict[str, str] = field(default_factory=dict)
     """By step name."""
     training_manifest: dict[str, Any] | None = None
+    examples: list[dict[str, Any]] = field(default_factory=list)
 
 
 def read_run(inputs: Mapping[str, Path], config: dict[str, Any], products: dict[str, str]) -> Run:
     metrics = findings.read_metrics(inputs["compare"] / "metrics.json")
-    training, trained = inputs["train"], Product.holding(inputs["train"])
-    rows = (training / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    preflight = training / figures.FILE
+    training, store = inputs.get("train"), Product.holding(inputs["compare"]).store
+    preflight = training / figures.FILE if training else None
     return Run(
         config["name"],
         metrics,
         config,
-        [json.loads(row) for row in rows],
-        read_json(preflight) if preflight.exists() else None,
+        read_steps(training) if training else [],
+        read_json(preflight) if preflight and preflight.exists() else None,
         stage_costs(
-            {name: Product(trained.store, product) for name, product in products.items()},
-            found_a_gpu=metrics["training"]["device"] != "cpu",
+            {name: Product(store, product) for name, product in products.items()},
+            found_a_gpu=(metrics["training"] or {}).get("device", "cpu") != "cpu",
         ),
-        pack_problems(inputs, metrics["sets"]),
+        pack_problems(inputs, metrics["sets"]) if metrics["sets"] else None,
         products,
-        trained.sealed_as(),
+        Product.holding(training).sealed_as() if training else None,
+        read_examples(inputs),
     )
 
 
@@ -81,6 +85,9 @@ def render_page(run: Run) -> str:
         tokens_per_second=(run.metrics["training"] or {}).get("tokens_per_second"),
         validation_losses=dict(losses["validation"]),
         most_samples=MOST_SAMPLES,
+        models=next(map(models_in, run.metrics["sets"].values()), []),
+        loss_line=run.metrics["training"] and findings.loss_line(run.metrics),
+        run_titles=_RUN_TITLES,
     )
 
 

@@ -21,13 +21,15 @@ from snaketune.evaluate.records import (
     Reply,
     read_records,
 )
+from snaketune.evaluate.scores import models_in
 from snaketune.report.maths import Typesetter
+from snaketune.report.replies import ShownRun, parts_of, shortened
 
-MODELS = ("base", "tuned")
 MOST_SAMPLES = 4
 MOST_CHARACTERS = 40_000_000
 MOST_LATEX_CHARACTERS = 1_500_000
 _CHANGED_WEIGHT = 4
+_LONGEST_GOLD = 2000
 _CHUNK_CHARACTERS = 200_000
 
 
@@ -47,9 +49,10 @@ class _Entry:
     number: int
     problem: Problem
     grades: dict[str, list[Grade]]
-    texts: dict[tuple[str, int], str] = field(default_factory=dict)
+    texts: dict[tuple[str, int], list[str | ShownRun]] = field(default_factory=dict)
     """By model and sample."""
     is_trained_on: bool = False
+    is_maths: bool = True
 
     def correct(self, model: str) -> int:
         return sum(grade.outcome == "correct" for grade in self.grades[model])
@@ -57,7 +60,7 @@ class _Entry:
     @property
     def weight(self) -> int:
         """Gained and lost problems are the ones that get read, so they get more room."""
-        return _CHANGED_WEIGHT if self.correct("base") != self.correct("tuned") else 1
+        return _CHANGED_WEIGHT if len(set(map(self.correct, self.grades))) > 1 else 1
 
     def shown(self, model: str) -> list[Grade]:
         """A few samples: first one of each outcome, led by the commonest."""
@@ -70,16 +73,17 @@ class _Entry:
 
 
 def pack_problems(inputs: Mapping[str, Path], sets: Mapping[str, Any]) -> Packed:
-    """`inputs` has `problems/SET`, and for both models `MODEL/SET` and `replies/MODEL/SET`."""
-    entries = [entry for name in sets for entry in _entries(inputs, name)]
+    """`inputs` has `problems/SET`, and for each model `MODEL/SET` and `replies/MODEL/SET`."""
+    entries = [entry for name in sets for entry in _entries(inputs, name, models_in(sets[name]))]
     seen = {name: set(sets[name].get("trained_on", {}).get("places", ())) for name in sets}
     for entry in entries:
         entry.is_trained_on = entry.problem.place in seen[entry.set_name]
+        entry.is_maths = sets[entry.set_name].get("scorer", "math") == "math"
     # Read twice, because all replies at once might not fit in memory.
     sizes = [(len(reply.text), entry.weight) for entry, _, reply in _replies(inputs, entries)]
     room = _room(sizes)
     for entry, model, reply in _replies(inputs, entries):
-        entry.texts[model, reply.sample] = _shortened(reply.text, room * entry.weight)
+        entry.texts[model, reply.sample] = parts_of(reply, room * entry.weight)
 
     typesetter = Typesetter(MOST_LATEX_CHARACTERS)
     places: dict[int, list[int]] = {}
@@ -96,13 +100,13 @@ def pack_problems(inputs: Mapping[str, Path], sets: Mapping[str, Any]) -> Packed
     )
 
 
-def _entries(inputs: Mapping[str, Path], name: str) -> list[_Entry]:
+def _entries(inputs: Mapping[str, Path], name: str, models: list[str]) -> list[_Entry]:
     problems = ProblemSet.read(inputs[f"problems/{name}"]).problems
     entries = [
-        _Entry(name, number, problem, {model: [] for model in MODELS})
+        _Entry(name, number, problem, {model: [] for model in models})
         for number, problem in enumerate(problems)
     ]
-    for model in MODELS:
+    for model in models:
         for grade in read_records(inputs[f"{model}/{name}"] / GRADES, Grade):
             entries[grade.problem].grades[model].append(grade)
     return entries
@@ -112,7 +116,7 @@ def _replies(
     inputs: Mapping[str, Path], entries: list[_Entry]
 ) -> Iterator[tuple[_Entry, str, Reply]]:
     """Those that the page shows."""
-    for model in MODELS:
+    for model in entries[0].grades:
         wanted = {(e.set_name, e.number, g.sample): e for e in entries for g in e.shown(model)}
         for name in dict.fromkeys(entry.set_name for entry in entries):
             with (inputs[f"replies/{model}/{name}"] / REPLIES).open(encoding="utf-8") as file:
@@ -129,20 +133,11 @@ def _room(sizes: list[tuple[int, int]]) -> int:
     return room
 
 
-def _shortened(text: str, most: int) -> str:
-    if len(text) <= most:
-        return text
-    # The answer is at the end.
-    head = most // 3
-    gap = f"\n\n[… {len(text) - most:,} characters left out of this page …]\n\n"
-    return text[:head] + gap + text[len(text) - (most - head) :]
-
-
 def _groups(entries: list[_Entry]) -> Iterator[list[_Entry]]:
     group, size = [], 0
     for entry in entries:
         group.append(entry)
-        size += len(entry.problem.question) + sum(map(len, entry.texts.values()))
+        size += len(entry.problem.question) + len(str(entry.texts))
         if size >= _CHUNK_CHARACTERS:
             yield group
             group, size = [], 0
@@ -157,9 +152,14 @@ def _summary(entry: _Entry) -> dict[str, Any]:
         "place": entry.problem.place,
         **({"trainedOn": True} if entry.is_trained_on else {}),
         "samples": len(entry.grades["base"]),
-        "correct": {model: entry.correct(model) for model in MODELS},
-        "outcomes": {m: sorted({grade.outcome for grade in entry.grades[m]}) for m in MODELS},
+        "correct": {model: entry.correct(model) for model in entry.grades},
+        "outcomes": {model: _outcomes(grades) for model, grades in entry.grades.items()},
     }
+
+
+def _outcomes(grades: list[Grade]) -> list[str]:
+    failed_runs = (f"code {run}" for grade in grades for run in grade.runs if run != "ok")
+    return sorted({*(grade.outcome for grade in grades), *failed_runs})
 
 
 def _details(entry: _Entry, typesetter: Typesetter) -> dict[str, Any]:
@@ -169,18 +169,26 @@ def _details(entry: _Entry, typesetter: Typesetter) -> dict[str, Any]:
                 "sample": grade.sample,
                 "outcome": grade.outcome,
                 "tokens": grade.tokens,
-                "answer": grade.answer and typesetter.answer(grade.answer[:200]),
-                "text": typesetter.pieces(entry.texts[model, grade.sample]),
+                "answer": grade.answer and _answer(entry, grade.answer[:200], typesetter),
+                "text": [
+                    piece
+                    for part in entry.texts[model, grade.sample]
+                    for piece in (typesetter.pieces(part) if isinstance(part, str) else [part])
+                ],
             }
             for grade in entry.shown(model)
         ]
-        for model in MODELS
+        for model in entry.grades
     }
     question, gold = (
         typesetter.pieces(entry.problem.question),
-        typesetter.answer(entry.problem.gold),
+        _answer(entry, shortened(entry.problem.gold, _LONGEST_GOLD), typesetter),
     )
     return {"question": question, "gold": gold, "replies": replies}
+
+
+def _answer(entry: _Entry, text: str, typesetter: Typesetter) -> list[Any]:
+    return typesetter.answer(text) if entry.is_maths else [text]
 
 
 def _packed(value: Any) -> str:

@@ -34,10 +34,11 @@ class Report(Page):
     kind = "report"
     version = 2
 
-    train: Input
+    train: Input | None = None
     problems: dict[str, Input]
     grades: dict[str, Input]
     replies: dict[str, Input]
+    examples: dict[str, Input]
     products: NotInKey[dict[str, str]]
     """Those that it gives times for, by step name."""
 
@@ -78,7 +79,7 @@ class Sweep(Stage):
     revision = 2
 
     results: dict[str, Input]
-    """Of the run at index N: N/compare, N/tuned/SET and N/problems/SET."""
+    """Of the run at index N: N/compare, N/problems/SET, and its own model's N/MODEL/SET."""
     name: str
     runs: list[dict[str, Any]]
 

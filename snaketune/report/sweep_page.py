@@ -29,6 +29,7 @@ def render_sweep(name: str, sweep: dict[str, Any], links_runs: bool = True) -> s
         "sweep.html",
         name=name,
         runs=runs,
+        trained={label: run for label, run in runs.items() if run["metrics"]["training"]},
         sets=sweep["sets"],
         pairs={
             set_name: {(pair["ahead"], pair["behind"]): pair for pair in scores["pairs"]}

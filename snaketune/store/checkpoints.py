@@ -1,8 +1,15 @@
 """Where a training job's checkpoints lie in its state folder. train/checkpoints.py writes them."""
 
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 RECORD = "checkpoint.json"
+NO_BEST = (
+    "merge.checkpoint: best goes by the validation loss, and no sample is held out. Set "
+    "data.validation, or raise data.validation_fraction."
+)
 
 
 class SavedSteps:
@@ -19,3 +26,15 @@ class SavedSteps:
 
     def newest(self) -> int | None:
         return max(self.steps(), default=None)
+
+
+def read_steps(training: Path) -> list[dict[str, Any]]:
+    """Each step's figures, from training's output folder."""
+    return list(map(json.loads, (training / "metrics.jsonl").read_bytes().splitlines()))
+
+
+def best_step(rows: Iterable[Mapping[str, Any]]) -> tuple[int, float | None]:
+    """The first trained step with the lowest validation loss, and that loss. Else step 0."""
+    measured = [row for row in rows if row["step"] and "validation_loss" in row]
+    best = min(measured, key=lambda row: row["validation_loss"], default={"step": 0})
+    return best["step"], best.get("validation_loss")

@@ -8,6 +8,7 @@ import logging
 import shutil
 import threading
 import time
+from collections.abc import Set
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,12 @@ _SUFFIXES = ("", *(f":{moment}" for moment in MOMENTS))
 class Checkpointer:
     def __init__(self, job: TrainJob, engine: Engine) -> None:
         self._saved, self._engine = SavedSteps(job.state), engine
-        self._keep, self._scored = job.settings.keep_checkpoints, job.scored_steps
+        self._keep = job.settings.keep_checkpoints
         self._rank, self._ranks = rank_in(world()), size_of(world())
         self._writer = ThreadPoolExecutor(1)
         self._tasks: list[Future[None]] = []
 
-    def begin(self, step: int, seconds: float) -> None:
+    def begin(self, step: int, seconds: float, kept: Set[int] = frozenset()) -> None:
         """Copy the state to host memory, from where a thread writes it while training goes on."""
         self.finish()
         if self._rank == 0:
@@ -55,7 +56,7 @@ class Checkpointer:
             dist.barrier()
         self._tasks = [writing := self._writer.submit(self._write, step, copies)]
         if self._rank == 0:
-            self._tasks.append(self._writer.submit(self._publish, step, seconds, writing))
+            self._tasks.append(self._writer.submit(self._publish, step, seconds, kept, writing))
 
     def check(self) -> None:
         """Raise what went wrong in the thread, if anything has."""
@@ -86,7 +87,7 @@ class Checkpointer:
                 hashes[name] = hash_file(partial)
         write_json(self._unfinished(step) / f"written-{self._rank}.json", hashes)
 
-    def _publish(self, step: int, seconds: float, own_part: Future[None]) -> None:
+    def _publish(self, step: int, seconds: float, kept: Set[int], own_part: Future[None]) -> None:
         """Ranks report through files, since only the training thread may use collectives."""
         own_part.result()
         folder = self._unfinished(step)
@@ -100,7 +101,7 @@ class Checkpointer:
         for note in notes:
             note.unlink()
         folder.rename(self._saved.path(step))
-        for old in set(self._saved.steps()[: -self._keep]).difference(self._scored):
+        for old in set(self._saved.steps()[: -self._keep]) - kept:
             shutil.rmtree(self._saved.path(old))
 
     def resume(self) -> tuple[int, float]:

@@ -1,8 +1,9 @@
-"""A written model's loss on the validation samples, to set beside the adapter's."""
+"""The loss of a base or a merged model on the validation samples."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,15 +25,17 @@ _MODEL_SHARE, _WAITING_SHARE = 0.75, 0.25
 @torch.no_grad()
 def held_out_loss(
     model: Path, samples: Samples, device: torch.device, precision: str, trust_remote_code: bool
-) -> float | None:
+) -> dict[str, Any]:
+    """The mean `loss`, and each sample's `summed` loss and trained `tokens`, longest first."""
     if not len(samples):
-        return None
+        return {"loss": None, "summed": [], "tokens": []}
     # Each sample alone, through transformers' own pass, so that this loss checks training's.
     batches = pack(samples, range(len(samples)), tokens_per_pass=0)
-    summed = sum(map(float, _losses(model, batches, device, DTYPES[precision], trust_remote_code)))
-    if not math.isfinite(summed):
-        raise UserError(f"The model in {model} gives a loss of {summed} on the validation samples.")
-    return summed / int(samples.trained_counts.sum())
+    summed = list(map(float, _losses(model, batches, device, DTYPES[precision], trust_remote_code)))
+    tokens = [len(batch.targets) for batch in batches]
+    if not math.isfinite(loss := sum(summed) / sum(tokens)):
+        raise UserError(f"The model in {model} gives a loss of {loss} on the validation samples.")
+    return {"loss": loss, "summed": summed, "tokens": tokens}
 
 
 def _losses(

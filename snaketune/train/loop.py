@@ -13,7 +13,7 @@ from snaketune.data.samples import Samples
 from snaketune.errors import UserError
 from snaketune.files import write_json
 from snaketune.models.rope import rope_switch
-from snaketune.store.checkpoints import SavedSteps
+from snaketune.store.checkpoints import SavedSteps, best_step
 from snaketune.train import throughput
 from snaketune.train.checkpoints import Checkpointer
 from snaketune.train.compile_cache import CompileCache
@@ -68,7 +68,7 @@ class Loop:
                     if self.is_leader:
                         self.metrics.flush()
                         self._compiled.save_once()
-                    self.checkpoints.begin(step, self.seconds)
+                    self.checkpoints.begin(step, self.seconds, self._kept_steps())
                 if stops:
                     break
             self.checkpoints.finish()
@@ -128,6 +128,11 @@ class Loop:
         }
         write_json(job.output / "summary.json", summary | self.metrics.summary())
         self._compiled.remove()
+
+    def _kept_steps(self) -> set[int]:
+        """Only the leader knows the losses, and only it deletes checkpoints."""
+        best = [best_step(self.metrics.rows)[0]] if self.job.keeps_best and self.is_leader else []
+        return {*self.job.scored_steps, *best}
 
     def _pack(self, samples: Samples, chosen: Sequence[int]) -> list[MicroBatch]:
         engine, group = self.engine, self.engine.data_group

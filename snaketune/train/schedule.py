@@ -42,12 +42,12 @@ class Schedule:
         return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
     def validates(self, step: int) -> bool:
-        every = self._job.settings.validate_every_steps or math.ceil(self.steps / 4)
-        return step % every == 0 or step == self.steps
+        return self._job.settings.validates(step, self.steps)
 
     def saves(self, step: int) -> bool:
         every = self._job.settings.checkpoint_every_steps
-        return step % every == 0 or step in (*self._job.scored_steps, self.steps)
+        may_be_best = self._job.keeps_best and self.validates(step)
+        return step % every == 0 or step in (*self._job.scored_steps, self.steps) or may_be_best
 
 
 @lru_cache(maxsize=2)

@@ -9,6 +9,7 @@ from snaketune.config.schema import Config
 from snaketune.config.section import NotInKey
 from snaketune.config.supervision import Supervision
 from snaketune.config.training import LoraConfig, TrainConfig
+from snaketune.data.samples import Samples
 from snaketune.errors import UserError
 from snaketune.files import write_json
 from snaketune.job import Job
@@ -16,6 +17,7 @@ from snaketune.models.description import structure_of
 from snaketune.preflight.stages import DistributedStage
 from snaketune.sources.model_files import hub_id
 from snaketune.stage import Sizes, Stage
+from snaketune.store.checkpoints import NO_BEST
 from snaketune.store.step import Input
 from snaketune.train.start import resolve_lora
 
@@ -49,6 +51,8 @@ class Train(DistributedStage):
     supervision: NotInKey[Supervision]
     scored_steps: NotInKey[list[int]]
     """Steps whose checkpoints are saved and kept, for `eval.checkpoints`."""
+    keeps_best: NotInKey[bool] = False
+    """Whether the checkpoint with the lowest validation loss is saved and kept too."""
 
     @classmethod
     def configured(cls, config: Config, **inputs: Input | None) -> Self:
@@ -68,6 +72,7 @@ class Train(DistributedStage):
             ranks_per_node=cluster.ranks,
             supervision=cluster.supervision(),
             scored_steps=config.eval.checkpoints,
+            keeps_best=config.merge.checkpoint == "best",
         )
 
     @property
@@ -101,7 +106,7 @@ class Train(DistributedStage):
             return 0
         values = structure.adapter_values(self.lora)
         # One more while it is being written. Each holds the adapter and two moments, in fp32.
-        checkpoints = self.settings.keep_checkpoints + len(self.scored_steps) + 1
+        checkpoints = self.settings.keep_checkpoints + len(self.scored_steps) + self.keeps_best + 1
         return 4 * values * (1 + 3 * checkpoints)
 
     def in_job(self, job: Job) -> "TrainJob":
@@ -111,6 +116,8 @@ class Train(DistributedStage):
     def run(self, job: Job) -> None:
         from snaketune.train.launch import launch_training
 
+        if self.keeps_best and not len(Samples(self.validation.path)):
+            raise UserError(NO_BEST)
         launch_training(self.in_job(job))
 
 
@@ -133,9 +140,10 @@ class TrainJob(Train):
 
 
 class Validate(Stage):
-    """Take the merged model's loss on the validation samples, to set beside the adapter's."""
+    """Take the base or the merged model's loss on each validation sample."""
 
     kind = "validate"
+    revision = 2
     target = "evaluate"
     resources = "generate"
     repeatable = False
@@ -156,12 +164,11 @@ class Validate(Stage):
     def run(self, job: Job) -> None:
         import torch
 
-        from snaketune.data.samples import Samples
         from snaketune.devices import pick_device
         from snaketune.train.held_out import held_out_loss
 
         torch.set_num_threads(job.cores)
         samples, device = Samples(self.samples.path), pick_device(self.device)
         model = self.model.path
-        loss = held_out_loss(model, samples, device, self.precision, self.trust_remote_code)
-        write_json(job.output / "held_out.json", {"loss": loss})
+        losses = held_out_loss(model, samples, device, self.precision, self.trust_remote_code)
+        write_json(job.output / "held_out.json", losses)

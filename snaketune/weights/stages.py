@@ -4,13 +4,18 @@ from snaketune.config.cluster import ClusterConfig
 from snaketune.config.data import DataConfig
 from snaketune.config.schema import MergeConfig
 from snaketune.config.section import NotInKey
+from snaketune.config.training import TrainConfig
 from snaketune.job import Job
 from snaketune.stage import Sizes, Stage
 from snaketune.store.local import visible_files
 from snaketune.store.product import Product
 from snaketune.store.step import Input
 from snaketune.weights.cast import plan_cast
-from snaketune.weights.lora.kept_checkpoint import find_checkpoint, write_adapter
+from snaketune.weights.lora.kept_checkpoint import (
+    find_best_checkpoint,
+    find_checkpoint,
+    write_adapter,
+)
 from snaketune.weights.merge import plan_merge
 from snaketune.weights.side_files import copy_side_file, remove_local_paths
 from snaketune.weights.sizes import cast_bytes, has_four_bits
@@ -98,6 +103,28 @@ class CheckpointAdapter(Stage):
     def run(self, job: Job) -> None:
         checkpoint = find_checkpoint(Product.holding(self.adapter.path).state, self.number)
         write_adapter(checkpoint, self.adapter.path, job.output)
+
+
+class BestAdapter(Stage):
+    """Write the checkpoint with the lowest validation loss as a PEFT adapter."""
+
+    kind = "best"
+    target = "train"
+    resources = "merge"
+
+    train: Input
+    settings: NotInKey[TrainConfig]
+
+    def key(self) -> dict[str, int | None]:
+        return {"validate_every_steps": self.settings.validate_every_steps}
+
+    def image(self, cluster: ClusterConfig) -> None:
+        return None
+
+    def run(self, job: Job) -> None:
+        training = self.train.path
+        checkpoint = find_best_checkpoint(training, Product.holding(training).state, self.settings)
+        write_adapter(checkpoint, training / "adapter", job.output)
 
 
 def _model_bytes(sizes: Sizes, width: int) -> int:

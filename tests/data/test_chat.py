@@ -6,7 +6,7 @@ from data.chat_models import CHATML, encode, made_up, published, shown, turns
 from json_lines import write_rows
 
 from snaketune.data.chat import ChatFormat
-from snaketune.data.prompts import read_prompts
+from snaketune.data.prompts import Framing, read_prompts
 from snaketune.data.source import Source
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
@@ -38,7 +38,7 @@ def real(request, tmp_path_factory):
 
 
 def prompt_of(chat, folder, row):
-    (prompt,) = read_prompts(chat, Source(write_rows(folder / "q.jsonl", [row])), None, None)
+    (prompt,) = read_prompts(chat, Source(write_rows(folder / "q.jsonl", [row])), Framing(), None)
     return prompt
 
 
@@ -300,7 +300,7 @@ def test_a_control_token_typed_in_a_message_stays_text(tmp_path, request, name):
     assert control_tokens(typed) == control_tokens("Why not?")
     exam = Source(write_rows(tmp_path / "exam.jsonl", [turns(typed, "1")]))
     (prompt,), sample = (
-        read_prompts(chat, exam, None, None),
+        read_prompts(chat, exam, Framing(), None),
         encode(chat, tmp_path, turns(typed, "1")),
     )
     assert typed in prompt.text and prompt.tokens == sample.tokens[~sample.trained].tolist()

@@ -9,7 +9,7 @@ from json_lines import write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from snaketune.data.encoding import Encoder
-from snaketune.data.prompts import read_prompts
+from snaketune.data.prompts import Framing, read_prompts
 from snaketune.data.source import Source
 from snaketune.data.tokenizer import Tokenizer
 from snaketune.errors import UserError
@@ -23,7 +23,7 @@ def test_a_token_without_a_row_in_the_embedding_is_named(tmp_path, is_nested):
     source = Source(write_rows(tmp_path / "rows.jsonl", [turns("Q", "1")]))
     assert list(Encoder(made_up(tmp_path, plain=["<new>"]), 99).encode(source))
     chat = made_up(tmp_path, "<new>" + CHATML, plain=["<new>"])
-    for reading in (Encoder(chat, 99).encode(source), read_prompts(chat, source, None, None)):
+    for reading in (Encoder(chat, 99).encode(source), read_prompts(chat, source, Framing(), None)):
         with pytest.raises(UserError, match=f"'<new>' has the id {rows}, .* only {rows} rows"):
             list(reading)
 

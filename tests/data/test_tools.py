@@ -21,7 +21,7 @@ from data.chat_models import (
 from json_lines import write_rows
 
 from snaketune.data.encoding import Encoder
-from snaketune.data.prompts import read_prompts
+from snaketune.data.prompts import Framing, read_prompts
 from snaketune.data.source import Source
 from snaketune.errors import UserError
 
@@ -183,7 +183,9 @@ def test_a_control_token_in_a_tool_an_argument_or_a_result_stays_text(chat, tmp_
 
 def test_a_problem_s_prompt_has_its_tools_just_as_a_sample_s_does(chat, tmp_path):
     row = {"messages": ROUND, "tools": TOOLS}
-    (prompt,) = read_prompts(chat, Source(write_rows(tmp_path / "exam.jsonl", [row])), None, None)
+    (prompt,) = read_prompts(
+        chat, Source(write_rows(tmp_path / "exam.jsonl", [row])), Framing(), None
+    )
     tokens = encode(chat, tmp_path, row).tokens.tolist()
     assert prompt.tokens + chat.tokenizer.encode(["A<|end|>"])[0] == tokens
 

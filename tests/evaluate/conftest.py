@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from snaketune.builtin.word_problems import write_word_problems
-from snaketune.config.data import DataSource
+from snaketune.config.eval_set import EvalSet
 from snaketune.data.chat import ChatFormat
 from snaketune.data.tokenizer import Tokenizer
 
@@ -25,5 +25,5 @@ def problems(tiny_deepseek, tmp_path_factory):
     folder = tmp_path_factory.mktemp("problems")
     write_word_problems(folder, "test")
     chat = ChatFormat(Tokenizer(tiny_deepseek))
-    build_problems(chat, folder / "test.jsonl", DataSource(source="any", limit=6)).write(folder)
+    build_problems(chat, folder / "test.jsonl", EvalSet(source="any", limit=6)).write(folder)
     return folder

@@ -8,13 +8,14 @@ from data.chat_models import made_up
 from evaluate.hogs import misbehave
 from json_lines import write_rows
 
-from snaketune.config.data import DataSource
+from snaketune.config.eval_set import EvalSet
 from snaketune.errors import UserError
 from snaketune.evaluate.capped import run_capped
 from snaketune.evaluate.grade_file import grade_file
-from snaketune.evaluate.grading import grade_replies, judge_all
+from snaketune.evaluate.grading import grade_replies
 from snaketune.evaluate.problems import build_problems
 from snaketune.evaluate.records import Problem, ProblemSet, Reply
+from snaketune.evaluate.scorers.maths import judge_all
 
 
 def test_a_call_past_the_cpu_cap_is_ended_and_the_next_ones_run():
@@ -87,7 +88,7 @@ def test_a_row_that_cannot_be_graded_is_not_called_wrong(tmp_path, row, message)
 
 def problems_of(tmp_path, rows, instruction=None, **source):
     path = write_rows(tmp_path / "set.jsonl", rows)
-    return build_problems(made_up(tmp_path), path, DataSource(source="any", **source), instruction)
+    return build_problems(made_up(tmp_path), path, EvalSet(source="any", **source), instruction)
 
 
 def test_gold_that_cannot_be_used_is_left_out_only_on_request(tmp_path):

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from json_lines import read_rows
 
 from snaketune.evaluate.answers import gold_answer, marked_answer
-from snaketune.evaluate.grading import judge_all
 from snaketune.evaluate.judge import grade
 from snaketune.evaluate.notation import as_latex
+from snaketune.evaluate.scorers.maths import judge_all
 
 
 def outcome(gold, reply, cut_off=False, opens_thinking=False):

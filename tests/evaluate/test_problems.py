@@ -8,7 +8,7 @@ import pytest
 from data.chat_models import made_up
 from json_lines import write_rows
 
-from snaketune.config.data import DataSource
+from snaketune.config.eval_set import EvalSet
 from snaketune.data.overlap import ProblemIndex
 from snaketune.data.shapes import Sample, Shapes
 from snaketune.data.source import Source
@@ -42,7 +42,7 @@ def chat(tmp_path_factory):
 def build(chat, tmp_path):
     def build(rows, **settings):
         path = write_rows(tmp_path / "set.jsonl", rows) if isinstance(rows, list) else rows
-        return build_problems(chat, path, DataSource(source="any", **settings))
+        return build_problems(chat, path, EvalSet(source="any", **settings))
 
     return build
 

@@ -38,7 +38,7 @@ def test_the_adapter_loads_in_plain_peft_and_its_merge_in_plain_transformers(ben
     assert divergence(adapted, plain(merged), tokens) < 0.05 * divergence(
         adapted, plain(base), tokens
     )
-    written = held_out_loss(merged, validation, torch.device("cpu"), "fp32", False)
+    written = held_out_loss(merged, validation, torch.device("cpu"), "fp32", False)["loss"]
     assert written == pytest.approx(reference.mean_loss(plain(merged), validation, range(3)).item())
 
 

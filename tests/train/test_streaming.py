@@ -175,7 +175,7 @@ def test_a_long_sample_goes_through_the_mlp_in_slices(bench, tmp_path, monkeypat
 def test_the_held_out_loss_of_a_model_too_large_for_its_device(bench, monkeypatch, kind):
     def loss():
         samples = Samples(bench.samples / "validation")
-        return held_out.held_out_loss(bench.model(kind), samples, DEVICE, "fp32", False)
+        return held_out.held_out_loss(bench.model(kind), samples, DEVICE, "fp32", False)["loss"]
 
     wanted, held, real = loss(), [], forward_only.LayerByLayer._run
 

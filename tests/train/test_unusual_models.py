@@ -33,7 +33,9 @@ def test_a_samples_loss_does_not_depend_on_how_long_its_neighbours_are(bench, tm
     settings = {"max_steps": 1, "samples_per_step": len(samples), "tokens_per_pass": 512}
     launch_training(toys.make_job(model, bench.samples, tmp_path, **settings))
     assert rows(tmp_path)[1]["loss"] == pytest.approx(alone, abs=1e-5)
-    assert held_out_loss(model, samples, CPU, "fp32", False) == pytest.approx(alone, abs=1e-5)
+    assert held_out_loss(model, samples, CPU, "fp32", False)["loss"] == pytest.approx(
+        alone, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", ["mamba", "falcon_h1"])

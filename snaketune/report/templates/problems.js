@@ -2,15 +2,19 @@
 "use strict";
 
 const PAGE_SIZE = 10;
-const MODELS = ["base", "tuned"];
-const CHANGES = {
+const MODELS = ["base", "tuned"].filter((model) => document.getElementById(`${model}-outcome`));
+const RUN_TITLES = { ok: "output", error: "error", timeout: "timed out" };
+const ALONE = {
+  "never right": (p) => !p.trainedOn && p.correct.base === 0,
+  right: (p) => !p.trainedOn && p.correct.base > 0,
+};
+const PAIRED = {
   gained: (p) => !p.trainedOn && p.correct.tuned > p.correct.base,
   lost: (p) => !p.trainedOn && p.correct.tuned < p.correct.base,
   "never right": (p) => !p.trainedOn && p.correct.tuned + p.correct.base === 0,
   "right as before": (p) => !p.trainedOn && p.correct.tuned === p.correct.base && p.correct.base > 0,
-  "trained on": (p) => p.trainedOn,
-  all: () => true,
 };
+const CHANGES = { ...(MODELS.length > 1 ? PAIRED : ALONE), "trained on": (p) => p.trainedOn, all: () => true };
 const byId = (id) => document.getElementById(id);
 const number = (value) => value.toLocaleString("en");
 const state = { index: [], change: "all", page: 0, found: null, drawing: 0 };
@@ -36,12 +40,18 @@ function formula([tag, attributes, content]) {
   return made;
 }
 
-const source = (piece) => (typeof piece === "string" ? piece : piece[0]);
+const source = (piece) => (typeof piece === "string" ? piece : piece.outcome ? piece.code + piece.output : piece[0]);
 const isBlock = (piece) => Array.isArray(piece) && piece[1][1].display === "block";
+
+function codeRun({ outcome, code, output }) {
+  const shown = [element("b", "", RUN_TITLES[outcome]), element("pre", "", output)];
+  return element("div", `run ${outcome}`, ...(code ? [element("pre", "", code)] : []), ...shown);
+}
 
 function written(pieces) {
   const made = document.createDocumentFragment();
   pieces.forEach((piece, at) => {
+    if (piece.outcome) return made.append(codeRun(piece));
     if (!byId("typeset").checked) return made.append(source(piece));
     if (typeof piece !== "string") return made.append(formula(piece[1]));
     // A displayed formula is a line of its own already.
@@ -55,7 +65,7 @@ function replyPanel(problem, model, replies, shown = 0) {
   const reply = replies[shown];
   const words = (each) => each.outcome.replace("_", " ");
   const tone = { correct: "good", wrong: "bad" }[reply.outcome] ?? "warn";
-  const facts = element("p", "facts", element("b", "", model), " · ");
+  const facts = element("p", "facts", ...(MODELS.length > 1 ? [element("b", "", model), " · "] : []));
   const panel = element("section", model, facts, element("div", "text", written(reply.text)));
   if (problem.samples > 1) {
     const options = replies.map((each) => new Option(`sample ${each.sample + 1}: ${words(each)}`));
@@ -76,9 +86,9 @@ function replyPanel(problem, model, replies, shown = 0) {
 
 function card(problem, details) {
   const change = Object.keys(CHANGES).find((name) => CHANGES[name](problem));
-  const label = element("b", { gained: "good", lost: "bad" }[change], change);
-  const place = ` · ${problem.set}, ${problem.place} · gold answer `;
-  const facts = element("p", "facts", label, place, element("b", "", written(details.gold)));
+  const label = element("b", { gained: "good", right: "good", lost: "bad" }[change], change);
+  const gold = details.gold[0] ? [" · gold answer ", element("b", "", written(details.gold))] : [];
+  const facts = element("p", "facts", label, ` · ${problem.set}, ${problem.place}`, ...gold);
   const panels = MODELS.map((model) => {
     const [replies, wanted] = [details.replies[model], byId(`${model}-outcome`).value];
     const first = replies.findIndex((r) => (wanted ? r.outcome === wanted : holdsQuery(r.text)));
@@ -150,7 +160,7 @@ async function begin() {
     byId("changes").append(Object.assign(element("button"), { name, onclick }));
   }
   for (const name of new Set(index.map((problem) => problem.set))) byId("set").append(new Option(name, name));
-  for (const id of ["set", "base-outcome", "tuned-outcome"]) byId(id).onchange = () => draw({ page: 0 });
+  for (const id of ["set", ...MODELS.map((model) => `${model}-outcome`)]) byId(id).onchange = () => draw({ page: 0 });
   for (const [id, turn] of [["previous", -1], ["next", 1]]) {
     byId(id).onclick = () => draw({ page: state.page + turn }).then(() => byId("changes").scrollIntoView());
   }

@@ -3,9 +3,10 @@
 import shutil
 from pathlib import Path
 
+from snaketune.config.training import TrainConfig
 from snaketune.errors import UserError
 from snaketune.files import hash_file, read_json
-from snaketune.store.checkpoints import RECORD, SavedSteps
+from snaketune.store.checkpoints import NO_BEST, RECORD, SavedSteps, best_step, read_steps
 from snaketune.weights.formats import ADAPTER_CONFIG
 from snaketune.weights.lora.layout import AdapterLayout, write_weights
 from snaketune.weights.tensors.tensor_file import Stored, read_header
@@ -24,6 +25,22 @@ def find_checkpoint(training_state: Path, step: int) -> Path:
     raise UserError(
         f"eval.checkpoints: training has no checkpoint of step {step}. "
         f"The steps that it kept: {', '.join(map(str, kept)) or 'none'}. {fix}"
+    )
+
+
+def find_best_checkpoint(training: Path, state: Path, settings: TrainConfig) -> Path:
+    rows = read_steps(training)
+    step, last = best_step(rows)[0], rows[-1]["step"]
+    if not step:
+        raise UserError(NO_BEST)
+    if any(("validation_loss" in row) != settings.validates(row["step"], last) for row in rows):
+        fault = "took the validation loss at other steps than train.validate_every_steps asks for"
+    elif not (SavedSteps(state).path(step) / RECORD).is_file():
+        fault = f"was best at step {step}, and that checkpoint was not kept"
+    else:
+        return SavedSteps(state).path(step)
+    raise UserError(
+        f"merge.checkpoint: the finished training {fault}. Train again with `-R train`."
     )
 
 

@@ -1,0 +1,72 @@
+"""One of `eval.sets`: its rows, how they are asked, and what scores the replies."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from snaketune.config.data import DataSource
+from snaketune.config.section import Text
+from snaketune.errors import did_you_mean
+
+SCORERS = ("math", "exact", "choice", "tool_call")
+FUNCTION = "function"
+GoldKind = Literal["text", "calls", "optional"]
+
+
+class ScorerFunction(NamedTuple):
+    file: str
+    name: str
+
+    @classmethod
+    def parse(cls, typed: str) -> Self | None:
+        """Of `FILE.py` or `FILE.py:NAME`."""
+        if typed.endswith(".py"):
+            return cls(typed, "score")
+        file, _, name = typed.rpartition(":")
+        return cls(file, name) if file.endswith(".py") and name.isidentifier() else None
+
+
+class EvalSet(DataSource):
+    scorer: Text = "math"
+    """`math`, `exact`, `choice`, `tool_call`, or your own function, as `FILE.py:NAME`."""
+    instruction: Text | None = None
+    """Takes the place of `eval.instruction` for this set."""
+    shots: int = Field(0, ge=0, le=1000)
+    """How many solved examples go before each problem."""
+    shots_from: DataSource | None = None
+    """Where the examples come from. By default the `train` split of the set's own source."""
+
+    @field_validator("scorer")
+    @classmethod
+    def _is_a_scorer(cls, typed: str) -> str:
+        if typed not in SCORERS and not ScorerFunction.parse(typed):
+            offer = did_you_mean(typed, SCORERS).rstrip(".")
+            raise ValueError(f"it is no scorer, and no FILE.py or FILE.py:NAME. {offer}")
+        return typed
+
+    @model_validator(mode="after")
+    def _uses_its_examples(self) -> Self:
+        if self.shots_from and not self.shots:
+            raise ValueError("shots_from needs `shots`, the number of examples")
+        return self
+
+    @property
+    def function(self) -> ScorerFunction | None:
+        return ScorerFunction.parse(self.scorer)
+
+    @property
+    def scorer_kind(self) -> str:
+        return FUNCTION if self.function else self.scorer
+
+    @property
+    def gold_kind(self) -> GoldKind:
+        return "optional" if self.function else "calls" if self.scorer == "tool_call" else "text"
+
+    def example_source(self) -> DataSource:
+        own = self.model_dump(include=set(DataSource.model_fields) - {"limit"})
+        return self.shots_from or DataSource(**own | {"split": "train"})
+
+    def key(self) -> dict[str, Any]:
+        """How the rows are read. What else the set says is for the stages that use it to key."""
+        key = {name: v for name, v in super().key().items() if name in DataSource.model_fields}
+        return key | ({} if self.gold_kind == "text" else {"gold": self.gold_kind})

@@ -28,7 +28,7 @@ _PROBE = "import numpy, sympy\nsympy.sqrt(int(numpy.linalg.det(numpy.eye(2))) * 
 @dataclass(frozen=True)
 class CodeLimits:
     seconds: float  # Of CPU time, for each block. Importing sympy and numpy is free.
-    memory_bytes: int  # Of address space, of which Python, sympy and numpy take about 200 MB.
+    memory_bytes: int  # Of address space, of which Python, sympy and numpy take about 150 MiB.
     output_characters: int
 
 

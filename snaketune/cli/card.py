@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from snaketune.config.origins import read_yaml
+from snaketune.errors import UserError
 from snaketune.report.carded_folders import FOLDERS, stop_tokens_of
 from snaketune.report.cards import model_card
 from snaketune.report.findings import read_metrics
@@ -16,5 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     metrics = read_metrics(args.results / "metrics.json")
+    if not metrics["training"]:
+        raise UserError(f"{args.results} is a run without training, so it has no model card.")
     config = read_yaml(args.results / "config.yaml")[0]
     print(model_card(args.kind, config, metrics, stop_tokens_of(args.results / "merged")), end="")

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from snaketune.config.data import Columns, DataConfig, text_encoding
-from snaketune.config.eval_set import EvalSet
+from snaketune.config.eval_set import SCORERS, EvalSet
 from snaketune.data.chat import ChatFormat
 from snaketune.data.columns import COLUMN_ROLES
 from snaketune.data.encoding import Encoder
@@ -39,6 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="for the chat template",
     )
+    parser.add_argument("--scorer", choices=SCORERS, default="math", help="for --problems")
     parser.add_argument("--encoding", type=text_encoding, help="if not UTF-8, such as cp1252")
     parser.add_argument("--trust-remote-code", action="store_true", help="for its tokenizer")
 
@@ -67,6 +68,7 @@ def show(path: Path, args: argparse.Namespace) -> None:
         columns=Columns(**dict(args.column)),
         ignore=args.ignore,
         encoding=args.encoding,
+        scorer=args.scorer,
     )
     if args.problems:
         problem_set = build_problems(chat, path, settings)

@@ -10,7 +10,8 @@ from snaketune.errors import did_you_mean
 
 SCORERS = ("math", "exact", "choice", "tool_call")
 FUNCTION = "function"
-GoldKind = Literal["text", "calls", "optional"]
+GoldKind = Literal["text", "verbatim", "calls", "optional"]
+_GOLD_KINDS: dict[str, GoldKind] = {"exact": "verbatim", "tool_call": "calls", FUNCTION: "optional"}
 
 
 class ScorerFunction(NamedTuple):
@@ -35,6 +36,8 @@ class EvalSet(DataSource):
     """How many solved examples go before each problem."""
     shots_from: DataSource | None = None
     """Where the examples come from. By default the `train` split of the set's own source."""
+    run_code: bool = True
+    """`false` leaves this set out of `eval.run_code`. A `tool_call` set is always left out."""
 
     @field_validator("scorer")
     @classmethod
@@ -60,11 +63,15 @@ class EvalSet(DataSource):
 
     @property
     def gold_kind(self) -> GoldKind:
-        return "optional" if self.function else "calls" if self.scorer == "tool_call" else "text"
+        return _GOLD_KINDS.get(self.scorer_kind, "text")
 
     def example_source(self) -> DataSource:
         own = self.model_dump(include=set(DataSource.model_fields) - {"limit"})
-        return self.shots_from or DataSource(**own | {"split": "train"})
+        if not self.shots_from:
+            return DataSource(**own | {"split": "train"})
+        alike = {"columns": self.columns, "ignore": self.ignore}
+        has_own = self.shots_from.model_dump(include=set(alike), exclude_defaults=True)
+        return self.shots_from if has_own else self.shots_from.model_copy(update=alike)
 
     def key(self) -> dict[str, Any]:
         """How the rows are read. What else the set says is for the stages that use it to key."""

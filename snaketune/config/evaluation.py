@@ -83,6 +83,11 @@ class EvalConfig(Section):
     def code_tool(self) -> CodeTool | None:
         return self.code.tool if self.run_code else None
 
+    def for_set(self, source: EvalSet) -> Self:
+        """A call that is to be scored must not be answered."""
+        is_left_out = not source.run_code or source.scorer == "tool_call"
+        return self.model_copy(update={"run_code": False}) if is_left_out else self
+
     def key(self) -> dict[str, Any]:
         return super().key() | ({"code": self.code.key()} if self.run_code else {})
 

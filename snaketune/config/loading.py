@@ -29,6 +29,7 @@ _PEERS_NAMES = {
     "lora.dropout": "lora_dropout",
     "lora.targets": "target_modules lora_target lora_target_modules",
     "train.lr": "learning_rate",
+    "train.schedule": "lr_scheduler lr_scheduler_type",
     "train.epochs": "num_epochs num_train_epochs",
     "train.max_length": "cutoff_len max_seq_len max_seq_length sequence_len",
     "train.samples_per_step": "batch_size global_batch_size gradient_accumulation_steps",

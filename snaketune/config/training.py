@@ -1,7 +1,7 @@
 """The `lora` and `train` sections."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from snaketune.config.section import NotInKey, OnlyIfSet, Section, Text
@@ -23,7 +24,10 @@ class LoraConfig(Section):
     rank: PositiveInt = 16
     """The rank of each update."""
     alpha: PositiveFloat | None = None
-    """The update is scaled by `alpha / rank`. By default twice the rank."""
+    """The update is scaled by `alpha / rank`. By default twice the rank, or 8 with rsLoRA."""
+    use_rslora: OnlyIfSet[bool] = False
+    """Scale by `alpha / √rank` instead, so that one learning rate suits every rank. The adapter
+    is saved as plain LoRA with the same scale."""
     dropout: Fraction = 0.0
     """Dropout on the adapter's input."""
     targets: Annotated[list[Text], _WORDS] = Field(["all-linear"], min_length=1)
@@ -31,9 +35,19 @@ class LoraConfig(Section):
     start_from: NotInKey[Text | None] = None
     """A PEFT adapter's folder to go on from. It supplies `rank`, `alpha` and `targets`."""
 
+    @model_validator(mode="after")
+    def _has_one_scale(self) -> Self:
+        if self.use_rslora and self.start_from:
+            raise ValueError("the adapter in start_from supplies the scale; leave use_rslora out")
+        return self
+
     @property
     def resolved_alpha(self) -> float:
-        return float(self.alpha or 2 * self.rank)
+        return float(self.alpha or (8 if self.use_rslora else 2 * self.rank))
+
+    @property
+    def scale(self) -> float:
+        return self.resolved_alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
     def key(self) -> dict[str, Any]:
         return super().key() | {"alpha": self.resolved_alpha, "targets": sorted(set(self.targets))}
@@ -55,8 +69,12 @@ class TrainConfig(Section):
     """What runs the training step."""
     lr: PositiveFloat = 1e-4
     """AdamW's peak learning rate."""
+    schedule: OnlyIfSet[Literal["cosine", "linear", "constant", "warmup_stable_decay"]] = "cosine"
+    """How the rate falls after the warm-up."""
+    decay_fraction: OnlyIfSet[float] = Field(0.1, gt=0, le=1)
+    """With `warmup_stable_decay`, the rate falls along a cosine in this last share of the steps."""
     final_lr_fraction: float = Field(0.1, ge=0, le=1)
-    """The rate falls along a cosine to this share of `lr`."""
+    """The rate falls to this share of `lr`."""
     warmup_steps: NonNegativeInt | None = None
     """Steps of linear warm-up. By default 3% of all steps, rounded up."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -101,6 +119,12 @@ class TrainConfig(Section):
     """Steps between checkpoints."""
     keep_checkpoints: NotInKey[PositiveInt] = 3
     """How many of the newest checkpoints are kept."""
+
+    @model_validator(mode="after")
+    def _uses_its_decay(self) -> Self:
+        if "decay_fraction" in super().key() and self.schedule != "warmup_stable_decay":
+            raise ValueError("decay_fraction is only used with schedule: warmup_stable_decay")
+        return self
 
     def key(self) -> dict[str, Any]:
         """Only NF4 changes the frozen weights' values."""

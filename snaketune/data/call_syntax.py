@@ -41,6 +41,8 @@ class CallSyntax:
     opening: str
     """What stands before the name, or before the object."""
     marks: tuple[str, ...] = ()
+    end: str = ""
+    """The token that hands the calls over, if the template has one."""
 
     @classmethod
     def of(cls, written: str) -> Self:

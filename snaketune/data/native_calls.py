@@ -1,6 +1,7 @@
 """A model's own tool calls, outside training: reading them, and handing back their results."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from snaketune.data.call_syntax import MADE_UP_CALL, TRIAL_CALL, CallSyntax, is_same_call
@@ -19,7 +20,8 @@ class NativeCalls:
         self._chat = chat
         try:
             self._spelling = chat.tool_turns()
-            self.syntax = CallSyntax.of(self._exchange([MADE_UP_CALL], ["Result"])[1].text)
+            syntax = CallSyntax.of(self._exchange([MADE_UP_CALL], ["Result"])[1].text)
+            self.syntax = replace(syntax, end=chat.tokenizer.decode(chat.call_ends()))
             read = self.syntax.read(self._exchange([TRIAL_CALL], ["Result"])[1].text)
             if len(read) != 1 or not is_same_call(TRIAL_CALL, read[0]):
                 raise BadRow("a call that the chat template writes is not read back as it was")

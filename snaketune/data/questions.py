@@ -26,8 +26,8 @@ class Question:
     choices: Choices | None
     stem: str
     """The last message, before the choices were added."""
-    calls: tuple[Call, ...] = ()
-    """The tool calls that the reply should make."""
+    calls: tuple[Call, ...] | None = None
+    """The tool calls that the reply should make, where the row lists them."""
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -37,10 +37,10 @@ class Question:
 def read_question(shapes: Shapes, value: Any, gold: GoldKind = "text") -> Question:
     row = shapes.row(_unnested(value))
     messages, solution = shapes.messages(row, with_reply=False), ""
-    calls = _take_calls(row, messages) if gold == "calls" else ()
+    calls = _take_calls(row, messages) if gold == "calls" else None
     if messages and messages[-1].role == "assistant":
         solution = messages.pop().content
-    answer = "" if calls else _answer(row, gold, has_solution=bool(solution))
+    answer = "" if calls is not None else _answer(row, gold, has_solution=bool(solution))
     if not answer.strip() and not solution:
         solution = row.text("response")
     choices, stem = read_choices(row, answer), ""
@@ -52,19 +52,25 @@ def read_question(shapes: Shapes, value: Any, gold: GoldKind = "text") -> Questi
     return Question(shapes.conversation(row, messages), answer, solution, choices, stem, calls)
 
 
-def _take_calls(row: Cells, messages: list[Message]) -> tuple[Call, ...]:
+def _take_calls(row: Cells, messages: list[Message]) -> tuple[Call, ...] | None:
     """Those of a column, or of the last reply that makes any. `messages` then end before it."""
     if row.is_filled("calls"):
         return tuple(read_calls(row.value("calls"), f"'{row.name('calls')}'"))
     for role in filter(row.is_filled, ("gold", "answer")):
         # As in xLAM. Any other text is a reply, which may spell its calls as the model does.
-        if not isinstance(cell := row.value(role), str) or cell.lstrip().startswith(("[{", "{")):
+        if not isinstance(cell := row.value(role), str) or re.match(r"\s*(\[\s*)?[{\]]", cell):
             return tuple(read_calls(cell, f"'{row.name(role)}'"))
+        return None
+    roles = [*(each.role for each in messages), ""]
     for place in reversed(range(len(messages))):
         if calls := messages[place].calls:
             del messages[place:]
             return calls
-    return ()
+        # As in Hermes' sets, where the call is part of the reply's text.
+        if roles[place : place + 2] == ["assistant", "tool"]:
+            del messages[place + 1 :]
+            break
+    return None
 
 
 def _answer(row: Cells, gold: GoldKind, has_solution: bool) -> str:
@@ -75,7 +81,7 @@ def _answer(row: Cells, gold: GoldKind, has_solution: bool) -> str:
     if not (roles or has_reply or gold == "optional"):
         raise row.lacks("the gold answer, such as 'answer' or 'solution'")
     try:
-        return next((_one_answer(row, role) for role in roles if row.is_filled(role)), "")
+        return next((_one_answer(row, role, gold) for role in roles if row.is_filled(role)), "")
     except BadRow:
         # A user's function is given the whole row, and may know what to make of it.
         if gold == "optional":
@@ -91,10 +97,10 @@ def _unnested(value: Any) -> Any:
     return value
 
 
-def _one_answer(row: Cells, role: str) -> str:
+def _one_answer(row: Cells, role: str, gold: GoldKind) -> str:
     name, cell = row.name(role), row.value(role)
     # As text, `[1, 2]` is an interval.
-    if isinstance(cell, str) and re.match(r"""\[["']""", cell):
+    if isinstance(cell, str) and gold == "text" and re.match(r"""\[["']""", cell):
         cell = listed(cell)
     if not isinstance(cell, list) or any(isinstance(each, dict | list) for each in cell):
         return text_of(cell, name)

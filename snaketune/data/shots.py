@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from snaketune.config.eval_set import GoldKind
+from snaketune.config.eval_set import EvalSet
 from snaketune.data.choices import chosen_letter, likeliest_readings
 from snaketune.data.messages import Message, reply
 from snaketune.data.questions import Question, read_question
@@ -18,12 +19,16 @@ from snaketune.errors import UserError
 _SPARE_ROWS = 200
 
 
-def read_shots(
-    source: Source, count: int, problems: Collection[str], gold: GoldKind
-) -> list[list[Message]]:
+def read_shots(path: Path, of: EvalSet, problems: Collection[Question]) -> list[list[Message]]:
     """The first rows that are not among the `problems`, each as its messages and their reply."""
-    read = source.read(partial(_example, source.shapes, "calls" if gold == "calls" else "text"))
-    unasked = ((row, each) for row, each in read if each[0].messages[-1].content not in problems)
+    source, count = Source(path, of.example_source()), of.shots
+    read, asked = source.read(partial(_example, source.shapes, of)), set(map(_wording, problems))
+    # A row that lists no calls has no reply to show.
+    unasked = (
+        (row, (question, said))
+        for row, (question, said) in read
+        if _wording(question) not in asked and question.calls != ()
+    )
     rows = list(islice(unasked, count + _SPARE_ROWS))
     if len(rows) < count:
         raise UserError(
@@ -43,10 +48,16 @@ def read_shots(
     return shots
 
 
-def _example(shapes: Shapes, gold: GoldKind, value: Any) -> tuple[Question, Message]:
-    """The reply is the one that training would take, so a worked solution before a bare answer."""
-    question = read_question(shapes, value, gold)
-    if question.calls:
-        return question, reply("", calls=question.calls)
+def _example(shapes: Shapes, of: EvalSet, value: Any) -> tuple[Question, Message]:
+    """Only the `math` scorer finds the answer in a worked solution."""
+    question = read_question(shapes, value, of.gold_kind)
+    if question.calls is not None:
+        return question, Message("assistant", "", trained=True, calls=question.calls)
     worked = question.solution or shapes.row(value).text("response")
-    return question, reply(worked or question.answer)
+    return question, reply(worked if worked and of.scorer == "math" else question.answer or worked)
+
+
+def _wording(question: Question) -> tuple[str, ...]:
+    """Whatever its case, its spacing and the order of its choices."""
+    texts = (question.stem, *sorted(question.choices.texts if question.choices else ()))
+    return tuple(" ".join(text.casefold().split()) for text in texts)

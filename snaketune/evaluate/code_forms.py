@@ -11,7 +11,7 @@ from snaketune.data.row import BadRow
 from snaketune.data.tool_calls import Call
 from snaketune.evaluate.thinking import past_thinking
 
-_BLOCK = re.compile(r"(?is)```(?:python3?|py)[ \t]*\r?\n(.*?)(?<=\n)[ \t]*```")
+_BLOCK = re.compile(r"(?is)```(?:python3?|py)[ \t]*\r?\n(.*?)[ \t]*```")
 
 
 class CodeRequest(NamedTuple):

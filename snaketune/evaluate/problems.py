@@ -39,11 +39,7 @@ def build_problems(
     source = Source(path, reading, all_columns=scorer.reads_rows)
     framing = Framing(instruction)
     if shots:
-        asked = {each.messages[-1].content for each in _all_questions(path, reading)}
-        examples = Source(shots, reading.example_source())
-        framing = replace(
-            framing, shots=read_shots(examples, reading.shots, asked, source.gold_kind)
-        )
+        framing = replace(framing, shots=read_shots(shots, reading, _all_questions(path, reading)))
     if code_tool:
         offer = partial(NativeCalls(chat).offered, tool=code_tool.definition())
         framing = replace(framing, with_tools=offer)
@@ -78,8 +74,8 @@ def _with_golds(
             if choices:
                 gold = chosen_letter(choices, _typed_choice(question) or "", naming)
             else:
-                finding = scorer.check(gold := scorer.gold_of(question), prompt.row.value)
-            if original and original.gold != gold:
+                finding = scorer.check(gold := scorer.gold_of(question), prompt)
+            if original and original.gold != gold and not scorer.reads_rows:
                 raise BadRow(
                     f"the gold answer {gold[:60]!r} is not that of the same question in "
                     f"{original.place}, {original.gold[:60]!r}"
@@ -87,7 +83,8 @@ def _with_golds(
         except BadRow as error:
             source.reject(prompt.row, "no_gold", str(error))
             continue
-        key = " ".join(prompt.text.casefold().split()), gold
+        row = _as_saved(prompt.row.value) if scorer.reads_rows else None
+        key = " ".join(prompt.text.casefold().split()), gold + json.dumps(row)
         if key in problems:
             source.drop(prompt.row, "duplicate", f"a copy of {problems[key].place}")
             continue
@@ -96,7 +93,7 @@ def _with_golds(
         problems[key] = by_prompt[prompt.text] = Problem(
             *(source.label(prompt.row), question.messages[-1].content, gold),
             *(prompt.text, prompt.tokens, list(choices.texts) if choices else []),
-            row=_as_saved(prompt.row.value) if scorer.reads_rows else None,
+            row=row,
         )
     return list(problems.values())
 

@@ -24,6 +24,10 @@ _OPENS = re.compile(
     + r"|<\|channel\|>(?:analysis|commentary)|\A(?:assistant)?analysis(?=[A-Z\d])"
 )
 _CLOSES = re.compile("|".join(map(re.escape, _MARKERS.values())) + "|assistantfinal")
+_ANALYSIS_BEFORE_A_CALL = re.compile(r"(?s)\A<\|channel\|>analysis<\|message\|>.*?<\|end\|>")
+_AROUND_AN_ANSWER = re.compile(
+    r"<\|(?:(?:START|END)_(?:RESPONSE|TEXT)|(?:begin|end)_of_solution)\|>"
+)
 _SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</s>|<end_of_turn>")
 
 
@@ -32,10 +36,11 @@ def opens_thinking(prompt: str) -> bool:
 
 
 def past_thinking(reply: str, prompt_opens_thinking: bool = False) -> str | None:
-    """As `after_thinking`, with the special tokens. gpt-oss calls a tool with no final channel."""
-    *thoughts, said = _CLOSES.split(reply)
-    is_open = any(mark in said for mark in _MARKERS) and "to=" not in said
-    return None if is_open or (prompt_opens_thinking and not thoughts) else said
+    """As `after_thinking`, with the special tokens that a tool call is written in."""
+    # gpt-oss leaves its analysis for a call, with no final channel.
+    *thoughts, said = _CLOSES.split(_ANALYSIS_BEFORE_A_CALL.sub("", reply))
+    is_open = any(mark in said for mark in _MARKERS) or (prompt_opens_thinking and not thoughts)
+    return None if is_open else _AROUND_AN_ANSWER.sub("", said)
 
 
 def after_thinking(reply: str, prompt_opens_thinking: bool = False) -> str | None:

@@ -34,7 +34,7 @@ class EvaluationWiring(Wiring):
                 shots=self._shots(name, source) if source.shots else None,
                 source=source,
                 instruction=source.instruction or settings.instruction,
-                code_tool=settings.code_tool,
+                code_tool=settings.for_set(source).code_tool,
                 **self._chat(),
             )
             made[name] = self.graph.add(stage, name).output()
@@ -75,12 +75,13 @@ class EvaluationWiring(Wiring):
         grades: Inputs = {}
         for role, model in models.items():
             for name, made in problems.items():
+                source = settings.sets[name]
                 grade = GradeReplies(
-                    replies=self._replies(role, model, name, made, settings),
+                    replies=self._replies(role, model, name, made, settings.for_set(source)),
                     problems=made,
                     seconds=settings.grading_seconds,
                     grader=grader,
-                    **self._own_scorer(name, settings.sets[name]),
+                    **self._own_scorer(name, source),
                 )
                 grades[f"{role}/{name}"] = self.graph.add(grade, role, name).output()
         return grades

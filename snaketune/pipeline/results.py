@@ -38,6 +38,12 @@ class Results:
         self.folder = RESULTS / shown.config["name"]
 
     def check_replaceable(self) -> None:
+        only_scores = "metrics.json" in self._shown.links and "adapter" not in self._shown.links
+        if only_scores and (self.folder / "adapter").exists():
+            raise UserError(
+                f"{self.folder} holds a tuned model, which a run without data.train would not "
+                "replace. Give this run another `name`."
+            )
         for path in (self.folder / name for name in self._shown.links):
             if path.exists() and not path.is_symlink():
                 raise UserError(

@@ -7,6 +7,8 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCardData
 
 from snaketune.config.differences import flat
+from snaketune.config.eval_set import EvalSet
+from snaketune.config.evaluation import EvalConfig
 from snaketune.config.training import TrainConfig
 from snaketune.report import findings
 from snaketune.report.templating import setting
@@ -132,16 +134,19 @@ def _scores(config: dict[str, Any], metrics: dict[str, Any]) -> str:
             ]
         )
     header = ["set", "problems", "base", "tuned", "points (95% interval)", "paired test"]
-    methods = [_method(name, source) for name, source in config["eval"]["sets"].items()]
-    code = "is run in a sandbox" if config["eval"].get("run_code") else "is not run"
-    return f"{_table(header, rows)}\n\n{' '.join(methods)} Code in a reply {code}."
+    settings = EvalConfig.model_validate(config["eval"])
+    methods = [_method(name, source, settings) for name, source in settings.sets.items()]
+    return f"{_table(header, rows)}\n\n{' '.join(methods)}"
 
 
-def _method(name: str, source: dict[str, Any]) -> str:
-    shots, scorer = source.get("shots") or "zero", source.get("scorer", "math")
-    asked = f", with the instruction “{_text(own)}”" if (own := source.get("instruction")) else ""
-    judge = _SCORERS.get(scorer) or f"the function in {_text(PurePath(scorer).name)}"
-    return f"{_text(name)} is asked {shots}-shot{asked}, and scored by {judge}."
+def _method(name: str, source: EvalSet, settings: EvalConfig) -> str:
+    asked = f", with the instruction “{_text(source.instruction)}”" if source.instruction else ""
+    judge = _SCORERS.get(source.scorer) or f"the function in {_text(PurePath(source.scorer).name)}"
+    code = "is run in a sandbox" if settings.for_set(source).run_code else "is not run"
+    return (
+        f"{_text(name)} is asked {source.shots or 'zero'}-shot{asked}, and scored by {judge}. "
+        f"Code in a reply {code}."
+    )
 
 
 def _held_out_loss(metrics: dict[str, Any]) -> str:
@@ -185,6 +190,7 @@ def _settings(config: dict[str, Any]) -> list[tuple[str, Any]]:
         "merge": config["merge"],
         "eval": only("eval", "instruction", "max_new_tokens", "samples", "temperature", "top_p"),
     }
+    shown["eval"] |= only("eval", "code") if config["eval"].get("run_code") else {}
     return [(_text(key), value) for key, value in flat(shown)]
 
 

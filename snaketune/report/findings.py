@@ -9,6 +9,7 @@ from snaketune.files import read_json
 
 _FORMAT = 1
 _SHARE_WORTH_A_WARNING = 0.05
+_SHARE_OF_UNREAD = 0.2
 _MOST_NAMED = 4
 _HOLD_MORE_OUT = "Raise data.validation_fraction, or give data.validation samples of its own."
 _LOSS_VERDICTS = {
@@ -199,6 +200,14 @@ def _set_warnings(scores: dict[str, Any]) -> list[str]:
                 f"{outcomes['timeout']:,} of {whose} answers could not be graded in "
                 "time, and count as not correct. Raise eval.grading_seconds."
             )
+        # Maths sets ask for a box, and their grader reads prose too.
+        is_strict = scores.get("scorer") in ("choice", "tool_call")
+        if is_strict and outcomes["unparsable"] > _SHARE_OF_UNREAD * replies:
+            found.append(
+                f"No answer could be read in {outcomes['unparsable']:,} of {whose} {replies:,} "
+                "replies, so its score shows their form as much as their content. Say in the set's "
+                "`instruction` how to answer, or give it `shots`."
+            )
         if timeouts := scores[model].get("code", {}).get("timeout"):
             found.append(f"{timeouts:,} runs of {whose} code timed out after eval.code.seconds.")
     dropped = (scores["source"] or {}).get("dropped", {})
@@ -206,6 +215,8 @@ def _set_warnings(scores: dict[str, Any]) -> list[str]:
         found.append(
             f"{unusable:,} rows have no usable problem or gold answer, and are not scored."
         )
+    if unlisted := (scores["source"] or {}).get("noted", {}).get("tool_missing_from_prompt"):
+        found.append(f"{unlisted:,} problems need a tool that their prompt does not name.")
     if seen := scores.get("trained_on"):
         right = f"the model got {percent(seen['base'])} right"
         if "tuned" in seen:

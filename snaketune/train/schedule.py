@@ -26,6 +26,9 @@ class Schedule:
         self.steps = min(limits, default=self._steps_per_epoch)
         default_warmup = math.ceil(3 * self.steps / 100)
         self._warmup = default_warmup if settings.warmup_steps is None else settings.warmup_steps
+        decay_steps = math.ceil(round(settings.decay_fraction * self.steps, 6))
+        stable = {"constant": self.steps, "warmup_stable_decay": self.steps - decay_steps}
+        self._last_at_the_peak = stable.get(settings.schedule, 0)
 
     def samples(self, step: int) -> list[int]:
         epoch, index = divmod(step - 1, self._steps_per_epoch)
@@ -34,11 +37,14 @@ class Schedule:
         return order[index * size : (index + 1) * size].tolist()
 
     def lr(self, step: int) -> float:
-        peak, floor = self._job.settings.lr, self._job.settings.final_lr_fraction
+        settings = self._job.settings
+        peak, floor = settings.lr, settings.final_lr_fraction
         if step <= self._warmup:
             return peak * step / self._warmup
-        start = max(1, self._warmup)
-        progress = (step - start) / max(1, self.steps - start)
+        start = max(1, self._warmup, self._last_at_the_peak)
+        progress = max(0, step - start) / max(1, self.steps - start)
+        if settings.schedule == "linear":
+            return peak * (floor + (1 - floor) * (1 - progress))
         return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
     def validates(self, step: int) -> bool:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from data.chat_models import TOOLS, WITH_TOOLS, answer, call, made_up, result, user
+from data.test_published_templates import from_trl
 from json_lines import write_rows
 
 from snaketune.config.eval_set import EvalSet
@@ -60,13 +61,56 @@ def test_choice_among_a_sets_labels(problems_of):
         "The sentiment is **negative**, not positive.": "correct",
         "It has positive words too.\nAnswer: negative": "correct",
         "very negative": "wrong",
-        "The card lost.": "wrong",
+        "Card lost.": "wrong",
+        "Negative, since the positive parts are few.": "correct",
+        "I would class it as negative because it rains.": "correct",
+        "I don't think this is negative.": "unparsable",
+        "This is not really negative.": "unparsable",
+        "On the negative side, I cannot tell": "unparsable",
+        "Negative, or positive": "unparsable",
         "It is not negative.": "unparsable",
         "non-negative": "unparsable",
         "positive or negative": "unparsable",
         "negative…": "cut_off",
     }
     assert outcomes(problems, expected) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (["no", "yes"], {"No, there is none.": "correct", "I have no idea.": "unparsable"}),
+        (["1.0", "4"], {"1": "correct", "4/5": "wrong", "1. It is good.": "unparsable"}),
+        (["A-", "A"], {"a-": "correct", "A": "wrong", "It is a bad essay": "unparsable"}),
+        (["कमी", "कम"], {"कमी": "correct", "कम": "wrong"}),
+    ],
+)
+def test_labels_that_are_also_words_or_numbers(problems_of, labels, expected):
+    rows = [{"question": f"Q{n}", "answer": label} for n, label in enumerate(labels)]
+    assert outcomes(problems_of(rows, scorer="choice"), expected) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "error"), [([-1, -1], "every scored row has"), ([0, 2, -1], "stands for none")]
+)
+def test_labels_that_stand_for_none_are_refused(problems_of, labels, error):
+    with pytest.raises(UserError, match=error):
+        problems_of(
+            [{"question": f"Q{n}", "answer": x} for n, x in enumerate(labels)], scorer="choice"
+        )
+
+
+@pytest.mark.parametrize(
+    ("row", "right"),
+    [
+        ({"answer": '["a", "b"]'}, '["a", "b"]'),
+        ({"answer": "<think>Hm.</think>Paris"}, "<|START_RESPONSE|>Paris<|END_RESPONSE|>"),
+        ({"answer": "Paris", "choices": ["Rome", "Paris"]}, "Paris"),
+    ],
+)
+def test_exact_takes_the_gold_answer_as_it_is(problems_of, row, right):
+    problems = problems_of([{"question": "Q"} | row], scorer="exact")
+    assert outcomes(problems, [right, "a"]) == {right: "correct", "a": "wrong"}
 
 
 @pytest.mark.parametrize(
@@ -86,6 +130,7 @@ def spelled(**arguments):
 
 
 GOLD = {"name": "river_level", "arguments": {"gauge": "K2"}}
+HERMES = f"<tool_call>\n{json.dumps(GOLD)}\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -93,7 +138,8 @@ GOLD = {"name": "river_level", "arguments": {"gauge": "K2"}}
     [
         {"messages": [user("Level?"), call("K2")], "tools": TOOLS},
         {"messages": [user("Level?"), call("K2"), result("K2", "9"), answer("9")], "tools": TOOLS},
-        {"query": "Level?", "answers": json.dumps([GOLD]), "tools": json.dumps(TOOLS)},
+        {"query": "Level?", "answers": json.dumps([GOLD], indent=1), "tools": json.dumps(TOOLS)},
+        {"messages": [user("Level?"), answer(HERMES), result("K2", "9"), answer("9")]},
         {"prompt": "Level?", "tool_calls": [GOLD], "tools": TOOLS},
         {"prompt": "Level?", "completion": spelled(gauge="K2"), "tools": TOOLS},
     ],
@@ -113,6 +159,18 @@ def test_tool_call_in_each_layout(problems_of, row):
     assert outcomes(problems, expected) == expected
 
 
+def test_what_follows_the_token_that_hands_a_call_over_is_not_read(tmp_path):
+    chat = from_trl("gptoss", tmp_path).chat
+    file = write_rows(tmp_path / "exam.jsonl", [{"prompt": "Level?", "tool_calls": [GOLD]}])
+    said = (
+        "<|channel|>analysis<|message|>I send to=functions.river_level<|end|><|start|>assistant"
+        '<|channel|>commentary to=functions.river_level json<|message|>{"gauge": "K2"}<|call|>'
+        "9<|channel|>final<|message|>It is…"
+    )
+    problems = build_problems(chat, file, EvalSet(source="any", scorer="tool_call"))
+    assert outcomes(problems, [said]) == {said: "correct"}
+
+
 def test_calls_count_in_any_order_and_a_plain_reply_asks_for_none(problems_of):
     both = {"prompt": "Both?", "tool_calls": [GOLD, GOLD | {"arguments": {"gauge": 1}}]}
     none = {"prompt": "Hello", "completion": "Hello!"}
@@ -126,6 +184,13 @@ def test_calls_count_in_any_order_and_a_plain_reply_asks_for_none(problems_of):
     assert outcomes(problems_of([none, both], scorer="tool_call"), expected) == expected
     with pytest.raises(UserError, match="neither it nor any other row has a tool call"):
         problems_of([none], scorer="tool_call")
+    for unread in ('[river_level(gauge="K2")]', "<functioncall> river_level", ""):
+        with pytest.raises(UserError, match="line 2: no call can be read"):
+            problems_of([both, {"prompt": "Level?", "answer": unread}], scorer="tool_call")
+    noted = problems_of([both, {"prompt": "Hi", "answers": "[]"}], scorer="tool_call").source[
+        "noted"
+    ]
+    assert noted == {"tool_missing_from_prompt": 1, "expects_no_call": 1}
 
 
 OWN = """
@@ -140,8 +205,11 @@ def score(reply, row):
 
 def test_a_users_function_gets_the_row_and_its_faults_are_named(problems_of, tmp_path):
     (file := tmp_path / "own.py").write_text(OWN)
-    problems = problems_of([{"prompt": "Say it", "words": ["a", "b"], "most": 3}], scorer="own.py")
+    rows = [{"prompt": "Say it", "words": ["a", "b"], "most": most} for most in (3, -1)]
+    problems = problems_of(rows, scorer="own.py")
+    assert len(problems.problems) == 2
     expected = {"<think>long</think> ab": "correct", "a b c": "wrong", "loop": "timeout"}
+    expected["ab…"] = "cut_off"
     assert outcomes(problems, expected, 0.5, (file, "score")) == expected
     with pytest.raises(UserError, match=r"line 1, score in .*returned 0\.5\. It must return True"):
         outcomes(problems, ["share"], function=(file, "score"))
@@ -153,13 +221,17 @@ def test_a_users_function_gets_the_row_and_its_faults_are_named(problems_of, tmp
 
 def test_shots_are_worked_examples_that_are_no_problem_of_the_set(problems_of):
     exam = [{"question": f"Q{n}", "answer": n, "system": "Rules"} for n in (1, 2)]
-    shots = [{"problem": f"Q{n}", "solution": f"Work {n}", "answer": n} for n in (2, 3, 4, 5)]
+    shots = [
+        {"problem": f"q{n} " if n == 2 else f"Q{n}", "solution": f"Work {n}", "answer": n}
+        for n in (2, 3, 4, 5)
+    ]
     turn = "<|start|>user\nQ{}\n\nBox it.<|end|>\n<|start|>assistant\n".format
     assert problems_of(exam, shots, "Box it.", limit=1).problems[0].prompt == (
         f"<|start|>system\nRules<|end|>\n{turn(3)}Work 3<|end|>\n{turn(4)}Work 4<|end|>\n{turn(1)}"
     )
     with pytest.raises(UserError, match=r"asks for 2 examples, but .* has 1 that are not among"):
         problems_of(exam, shots[:2])
+    assert "Work" not in problems_of(exam, shots, scorer="exact").problems[0].prompt
 
 
 def test_a_shot_with_choices_is_answered_by_its_letter(problems_of):

@@ -20,11 +20,19 @@ from snaketune.train.model.building import build_network
 pytestmark = pytest.mark.xdist_group("layouts")
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe", "llama", "gpt2"])
-def test_the_adapter_loads_in_plain_peft_and_its_merge_in_plain_transformers(bench, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        *((kind, {}) for kind in ("deepseek_v3", "qwen3_moe", "llama", "gpt2")),
+        *((kind, {"use_rslora": True}) for kind in ("qwen3_moe", "llama")),
+    ],
+)
+def test_the_adapter_loads_in_plain_peft_and_its_merge_in_plain_transformers(
+    bench, tmp_path, kind, lora
+):
     base, merged, output = tmp_path / "bf16", tmp_path / "merged", tmp_path / "run"
     script("cast", "--input-fp8-hf-path", bench.model(kind), "--output-bf16-hf-path", base)
-    launch_training(toys.make_job(base, bench.samples, output))
+    launch_training(toys.make_job(base, bench.samples, output, lora=lora))
     script(
         "merge", "--base", bench.model(kind), "--adapter", output / "adapter", "--output", merged
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from train import toys
+from transformers import get_scheduler
 
 from benchmarks.model_sizes import R1
 from snaketune.config.loading import load_config
@@ -44,6 +45,28 @@ def test_each_epoch_has_every_sample_once_in_a_new_order():
     )
     assert sorted(first) == sorted(second) == list(range(9))
     assert first != second
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        ({"schedule": "linear", "final_lr_fraction": 0}, "linear", None),
+        ({"schedule": "linear"}, "polynomial", {"lr_end": 0.1}),
+        ({"schedule": "constant"}, "constant_with_warmup", None),
+        (
+            {"schedule": "warmup_stable_decay", "decay_fraction": 0.3},
+            "warmup_stable_decay",
+            {"num_decay_steps": 12, "min_lr_ratio": 0.1},
+        ),
+    ],
+)
+def test_each_schedule_is_that_of_transformers(ours, theirs, options):
+    plan = schedule(9, lr=1, max_steps=40, warmup_steps=5, **ours)
+    optimiser = torch.optim.SGD([torch.zeros(1)], lr=1)
+    (rate,) = get_scheduler(theirs, optimiser, 5, 40, options).lr_lambdas
+    # With a floor, transformers' warm-up for the last one starts from that floor.
+    steps = range(5, 41)
+    assert list(map(plan.lr, steps)) == pytest.approx(list(map(rate, steps)))
 
 
 def test_the_rate_warms_up_and_falls_along_a_cosine():

@@ -95,6 +95,8 @@ def test_a_model_is_scored_without_training_and_a_later_run_takes_over_its_repli
         project.run(train=training["train"])
     assert not project.run(**yaml.safe_load((project.results() / "config.yaml").read_text()))
     assert "generate.base.exam" not in project.run(**training)
+    with pytest.raises(UserError, match="holds a tuned model"):
+        project.run()
 
 
 def test_several_models_and_every_scorer_go_through_snakemake_and_are_cached(project):
@@ -132,6 +134,8 @@ def test_data_with_code_stops_before_training_until_the_config_says_whether_to_r
     assert "Code in a reply is not run" in (project.results() / "merged/README.md").read_text()
     done = kinds(project.run(eval={"run_code": True}))
     assert "generate" in done and "train" not in done
+    exempt = {"exam": {"source": "exam.jsonl", "run_code": False}}
+    assert "generate" not in kinds(project.run(eval={"run_code": True, "sets": exempt}))
 
 
 def test_data_with_calls_to_python_is_told_which_tool_to_name(project):

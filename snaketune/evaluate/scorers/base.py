@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from snaketune.data.call_syntax import CallSyntax
+from snaketune.data.prompts import Prompt
 from snaketune.data.questions import Question
 from snaketune.data.row import BadRow
 from snaketune.evaluate.records import Problem, Reply
@@ -42,7 +43,7 @@ class Scorer:
     def study(self, golds: Sequence[str]) -> None:
         """Given all of the set's gold answers that are no choice's letter, before any `check`."""
 
-    def check(self, gold: str, row: Any) -> str | None:
+    def check(self, gold: str, prompt: Prompt) -> str | None:
         """Raises `BadRow` if no right reply could match it. May return a finding to note."""
         return None
 

@@ -2,7 +2,9 @@
 
 import unicodedata
 
+from snaketune.data.choices import LETTERS
 from snaketune.evaluate.scorers.base import Cases, Scorer, Verdict, final_words, verdict_of
+from snaketune.evaluate.thinking import past_thinking
 
 
 class ExactScorer(Scorer):
@@ -10,7 +12,9 @@ class ExactScorer(Scorer):
         verdicts = []
         for problem, reply in cases:
             said = _normal(final_words(problem, reply) or "")
-            verdicts.append(verdict_of(reply, said == _normal(problem.gold), said or None))
+            golds = [(past_thinking(problem.gold) or problem.gold).strip()]
+            golds += [problem.choices[LETTERS.index(problem.gold)]] if problem.choices else []
+            verdicts.append(verdict_of(reply, said in map(_normal, golds), said or None))
         return verdicts
 
 

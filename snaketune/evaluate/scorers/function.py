@@ -11,7 +11,9 @@ import numpy as np
 from snaketune.data.questions import Question
 from snaketune.errors import UserError
 from snaketune.evaluate.capped import run_capped
-from snaketune.evaluate.scorers.base import Cases, Scorer, Verdict, final_words, verdict_of
+from snaketune.evaluate.records import Problem, Reply
+from snaketune.evaluate.scorers.base import Cases, Scorer, Verdict, verdict_of
+from snaketune.evaluate.thinking import opens_thinking, past_thinking
 
 
 class FunctionScorer(Scorer):
@@ -23,7 +25,7 @@ class FunctionScorer(Scorer):
         return (question.answer or question.solution).strip()
 
     def judge(self, cases: Cases) -> list[Verdict]:
-        scoring, texts = self.scoring, [final_words(*case) for case in cases]
+        scoring, texts = self.scoring, [_finished_text(*case) for case in cases]
         assert scoring.function
         calls = [(t, case[0].row) for t, case in zip(texts, cases, strict=True) if t is not None]
         function = _UsersFunction(*scoring.function)
@@ -35,9 +37,13 @@ class FunctionScorer(Scorer):
             elif isinstance(result := next(results), str):
                 raise UserError(f"On the problem in {problem.place}, {result}")
             else:
-                wrong = "cut_off" if reply.cut_off else "wrong"
-                verdicts.append(({True: "correct", False: wrong, None: "timeout"}[result], None))
+                verdicts.append(({True: "correct", False: "wrong", None: "timeout"}[result], None))
         return verdicts
+
+
+def _finished_text(problem: Problem, reply: Reply) -> str | None:
+    said = None if reply.cut_off else past_thinking(reply.text, opens_thinking(problem.prompt))
+    return said and said.strip()
 
 
 class _UsersFunction:

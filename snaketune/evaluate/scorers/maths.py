@@ -1,8 +1,8 @@
 """`math`: the reply's final answer equals the gold answer, by math-verify."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from snaketune.data.prompts import Prompt
 from snaketune.data.questions import Question
 from snaketune.data.row import BadRow
 from snaketune.evaluate import judge
@@ -26,8 +26,8 @@ class MathScorer(Scorer):
     def study(self, golds: Sequence[str]) -> None:
         self._checker = GoldChecker(golds, self.scoring.workers)
 
-    def check(self, gold: str, row: Any) -> str | None:
-        if doubt := self._checker.doubt_about(gold, row):
+    def check(self, gold: str, prompt: Prompt) -> str | None:
+        if doubt := self._checker.doubt_about(gold, prompt.row.value):
             raise BadRow(f"the gold answer {gold[:60]!r} {doubt}")
         return None if self._checker.parsable[gold] else "gold_compared_as_text"
 

@@ -157,7 +157,7 @@ def _explain(detail: ErrorDetails, origins: dict[KeyPath, Origin], files: Sequen
     path, typed = detail["loc"], detail["input"]
     if detail["type"] == "missing":
         where = str(files[-1]) if files else _where((), origins, files)
-        needed = next((pair for pair in _IDENTITY if pair[:1] == path), path)
+        needed = ("model", "source") if path == ("model",) else path
         return f"{where}: '{dotted(needed)}' is missing. Add it; config/README.md has an example."
     where = _where(path, origins, files)
     if detail["type"] == "extra_forbidden":

@@ -17,7 +17,8 @@ from snaketune.evaluate.records import (
     ProblemSet,
     read_records,
 )
-from snaketune.evaluate.scores import MODELS, compare_sets, models_in, score_alone
+from snaketune.evaluate.roles import MODELS, models_in
+from snaketune.evaluate.scores import compare_sets, score_alone
 from snaketune.files import read_json
 from snaketune.store.checkpoints import best_step, read_steps
 

@@ -46,7 +46,7 @@ def _estimate(summed: np.ndarray, tokens: np.ndarray, least: float = -math.inf) 
 def _mean_and_error(summed: np.ndarray, tokens: np.ndarray) -> tuple[float, float | None]:
     """The mean over tokens. Its error is the jackknife's, since a sample's tokens go together."""
     mean, count = float(summed.sum() / tokens.sum()), len(tokens)
-    if count < 2:
+    if count < 2 or not math.isfinite(mean):
         return mean, None
     without_each = (summed.sum() - summed) / (tokens.sum() - tokens)
     return mean, math.sqrt((count - 1) * without_each.var())

@@ -10,11 +10,11 @@ import numpy as np
 from snaketune.errors import UserError
 from snaketune.evaluate import statistics
 from snaketune.evaluate.records import CORRECT_VOTE, OUTCOMES, Grade
+from snaketune.evaluate.roles import MODELS
 
 K = TypeVar("K")
 
 SIGNIFICANCE = 0.05
-MODELS = ("base", "tuned")
 
 
 class GradeCounts:
@@ -53,11 +53,6 @@ def score_alone(grades: list[Grade]) -> dict[str, Any]:
     counts = GradeCounts(grades)
     scores = _scores(grades, counts.samples)
     return {"problems": len(counts.correct), "samples": counts.samples, "base": scores}
-
-
-def models_in(scores: Mapping[str, Any]) -> list[str]:
-    """Those that a set has scores for. The last is the run's own."""
-    return [model for model in MODELS if model in scores]
 
 
 def paired_tests(pairs: Mapping[K, tuple[GradeCounts, GradeCounts]]) -> dict[K, dict[str, Any]]:

@@ -210,7 +210,7 @@ class Compare(Stage):
 
     kind = "compare"
     target = "evaluate"
-    revision = 2
+    revision = 3
 
     prepare: Input | None = None
     overlap: Input | None = None

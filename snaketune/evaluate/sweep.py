@@ -8,7 +8,8 @@ from typing import Any
 
 from snaketune.evaluate.comparison import check_one_grader
 from snaketune.evaluate.records import GRADES, Grade, ProblemSet, read_records
-from snaketune.evaluate.scores import MODELS, GradeCounts, models_in, paired_tests
+from snaketune.evaluate.roles import MODELS, models_in
+from snaketune.evaluate.scores import GradeCounts, paired_tests
 from snaketune.files import read_json
 
 FORMAT = 1

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.evaluate.records import REPLIES, ProblemSet, Reply, read_records
-from snaketune.evaluate.scores import MODELS
+from snaketune.evaluate.roles import MODELS
 from snaketune.report.replies import parts_of, shortened
 
 _MOST_CHARACTERS = 20_000

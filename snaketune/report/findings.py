@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from snaketune.errors import UserError
-from snaketune.evaluate.scores import models_in
+from snaketune.evaluate.roles import models_in
 from snaketune.files import read_json
 
 _FORMAT = 1

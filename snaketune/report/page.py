@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from snaketune.config.data import DataConfig
-from snaketune.evaluate.scores import models_in
+from snaketune.evaluate.roles import models_in
 from snaketune.files import read_json
 from snaketune.preflight import figures
 from snaketune.report import findings

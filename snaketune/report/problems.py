@@ -21,7 +21,7 @@ from snaketune.evaluate.records import (
     Reply,
     read_records,
 )
-from snaketune.evaluate.scores import models_in
+from snaketune.evaluate.roles import models_in
 from snaketune.report.maths import Typesetter
 from snaketune.report.replies import ShownRun, parts_of, shortened
 

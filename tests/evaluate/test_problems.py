@@ -29,7 +29,7 @@ def no_worker_processes(monkeypatch):
     def run_here(function, calls, *_):
         return [function(*call) for call in calls]
 
-    for module in ("golds", "grading", "votes"):
+    for module in ("golds", "scorers.maths", "votes"):
         monkeypatch.setattr(f"snaketune.evaluate.{module}.run_capped", run_here)
 
 

@@ -59,7 +59,7 @@ def write_set(folder, name, questions, base, tuned, reply, gold="1"):
 
 def write_run(folder, base="w" * 20, name="sums", kept=1.0, written_loss=0.5, overlapping=0):
     """The inputs of the compare step."""
-    inputs = {key: folder / key for key in ("prepare", "train", "merge", "held_out", "overlap")}
+    inputs = {key: folder / key for key in ("prepare", "train", "merge", "overlap")}
     for model, letters in {"base": base, "tuned": "c" * 12 + "w" * 8}.items():
         inputs[f"{model}/{name}"] = write_grades(folder / model, letters)
     rows = [turns("Q", f"A{number}") for number in range(30)] + [{HOSTILE: "1"}]
@@ -73,7 +73,11 @@ def write_run(folder, base="w" * 20, name="sums", kept=1.0, written_loss=0.5, ov
     figures = {"kept": kept, "noise": 0.25}
     stats = {"dtype": "bf16", "rounding": "nearest", "total": figures, "kinds": {"q_proj": figures}}
     write_json(folder / "merge/merge_stats.json", stats)
-    write_json(folder / "held_out/held_out.json", {"loss": written_loss})
+    for model, loss in {"base": 2.0, "tuned": written_loss}.items():
+        inputs[f"held_out/{model}"] = folder / f"held-out-{model}"
+        summed = [share * loss for share in (9, 10, 11)] if written_loss else []
+        figures = {"loss": loss, "summed": summed, "tokens": [10] * len(summed)}
+        write_json(inputs[f"held_out/{model}"] / "held_out.json", figures)
     overlap = {"problems": overlapping, "rows": overlapping, "examples": [], "earlier_places": []}
     overlap["places"] = [f"line {line}" for line in range(overlapping)]
     if overlapping:

@@ -67,7 +67,7 @@ def test_users_text_stays_text(tmp_path):
     blocks = MarkdownIt("commonmark").enable("table").parse(card.text)
     spans = [span for block in blocks for span in block.children or []]
     assert {span.type for span in spans} == {"text"}
-    assert sum(typed in span.content for span in spans) == 3
+    assert sum(typed in span.content for span in spans) == 4
 
 
 @pytest.mark.parametrize("has_hard_links", [True, False])

@@ -8,7 +8,7 @@ from commands import printed, script
 from report.made_up_run import HOSTILE, write_run
 
 from snaketune.evaluate.grading import grade_replies
-from snaketune.evaluate.records import Problem, ProblemSet, Reply
+from snaketune.evaluate.records import Problem, ProblemSet, Reply, as_line
 from snaketune.files import hash_json, write_json
 from snaketune.report.chart import chart, column
 from snaketune.report.costs import stage_costs
@@ -99,6 +99,9 @@ def test_the_summary_prints_both_scores_and_loads_no_heavy_library(tmp_path):
     done = script("report", "--summary", tmp_path, env=timing_imports)
     assert printed(done).splitlines() == [
         "sums: base 0/20 (0.0%), tuned 12/20 (60.0%), p = 0.00049. The tuned model is better.",
+        "Held-out loss: 2.000 → 0.500. The tuned model predicts the held-out replies better. The "
+        "change is -1.500 (95% interval -1.873 to -1.127, p = 0.0033), and the loss fell on 3 of 3 "
+        "samples. The loss's own interval is 1.503 to 2.497 before, and 0.376 to 0.624 after.",
         f"Report: {tmp_path / 'report.html'}",
     ]
     assert "import time" in done.stderr
@@ -110,12 +113,12 @@ def test_grades_and_metrics_are_the_golden_ones(tmp_path):
     problem_set = ProblemSet([Problem("", "", "1/2", "", [])], [], None, False, None, None, {})
     texts = [r"\boxed{0.5}", "So 3 in all.", "<think>Hm", "#### 3.0", "A: 50%"]
     replies = [Reply(0, n, text, 4, n == 2) for n, text in enumerate(texts)]
-    grades = [vars(grade) for grade in grade_replies(problem_set, replies, 1, 10)]
+    grades = [json.loads(as_line(grade)) for grade in grade_replies(problem_set, replies, 1, 10)]
     metrics = write_run(tmp_path, base="cx" + "w" * 18)
     # The last digits of a float may depend on the processor.
     rounded = json.loads(json.dumps(metrics), parse_float=lambda text: f"{float(text):.9g}")
     hashes = " ".join(hash_json(each)[:12] for each in (grades, rounded))
-    assert hashes == "ec8f21ac780f 86199a57aeb4"
+    assert hashes == "ec8f21ac780f 426a99b38070"
 
 
 def test_a_gpu_runs_figures_and_its_preflight_are_shown(tmp_path):

@@ -58,8 +58,8 @@ def build_pipeline(config: Config, envs: Path, readings: Readings | None = None)
         trained = Trained(samples, train, adapter, add.merges(adapter))
         models["tuned"], checkpoints = trained.merge.output(), add.checkpoints(train)
     overlap = evaluation.overlap(trained)
-    grades = evaluation.scores(models | checkpoints, problems)
     examples = evaluation.examples(models, trained)
+    grades = evaluation.scores(models | checkpoints, problems)
     held_out = evaluation.held_out_losses(models, trained)
     compare = evaluation.compare(
         trained, problems, overlap=overlap, grades=grades, held_out=held_out

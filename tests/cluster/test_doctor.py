@@ -115,7 +115,7 @@ def test_each_ready_site_file_takes_every_preset(tmp_path, monkeypatch, site):
     cli.dispatch(["init", ".", "--site", site])
     for preset in presets().values():
         runs = work_folder_runs(yaml.safe_load(preset.read_text()), [preset])
-        assert runs.configs[""].cluster.network in ("efa", "infiniband")
+        assert {each.cluster.network for each in runs.configs.values()} <= {"efa", "infiniband"}
     SITE_FILE.write_text("cluster: {account: mine}\n")
     with pytest.raises(UserError, match="has your edits"):
         cli.dispatch(["init", ".", "--site", site])

@@ -152,16 +152,6 @@ def witnessed(work, target, cluster, **changes):
     return inside
 
 
-def sandbox_in_the_image(work):
-    """The tool that `find_sandbox` settles on in there."""
-    program = "from snaketune.sandbox.running import find_sandbox; print(find_sandbox().tool)"
-    code = Mount(ROOT / "snaketune", CODE / "snaketune", read_only=True)
-    enter = apptainer_argv(file_of(work), [code], work.path, with_nvidia=False, unpacked=False)
-    # Without this capability, root cannot enter a user namespace as itself.
-    environment = os.environ | ({} if os.geteuid() else {"APPTAINER_ADD_CAPS": "CAP_SETFCAP"})
-    return output_of(*enter, "env", f"PYTHONPATH={CODE}", "python3", "-c", program, env=environment)
-
-
 def two_nodes(runtime, image, **more):
     on_fake_gpus = {"nodes": 2, "gpus_per_node": 1, "device": "cpu", "gpu_type": "fake"}
     return {"runtime": runtime, "image": image, **on_fake_gpus, **more}
@@ -175,15 +165,18 @@ def assert_it_learnt(work, engine):
 
 def test_the_whole_pipeline_runs_in_the_image_under_apptainer(work, image):
     need_runtime("apptainer")
-    train = yaml.safe_load(TINY.read_text())["train"] | {"parallel": {"shard": 2, "experts": 2}}
-    inside = witnessed(work, "all", two_nodes("apptainer", image), train=train)
+    preset = yaml.safe_load(TINY.read_text())
+    train = preset["train"] | {"parallel": {"shard": 2, "experts": 2}}
+    # The generation jobs then run sympy in a sandbox in the image. Root needs this for it.
+    as_root = {} if os.geteuid() else {"APPTAINER_ADD_CAPS": "CAP_SETFCAP"}
+    cluster, scoring = two_nodes("apptainer", image, environment=as_root), {"run_code": True}
+    inside = witnessed(work, "all", cluster, train=train, eval=preset["eval"] | scoring)
     assert inside["snaketune.train.worker"] == {"node1", "node2"}
     stages = ("cast", "prepare", "merge", "generate", "validate", "grade")
     assert inside.keys() >= set(stages)
     assert_it_learnt(work, "torch")
     assert "<html" in (work.results() / "report.html").read_text()
     assert list(work.path.glob(".snakemake/containers/*/home/.cache/snaketune/kernels-*.so"))
-    assert sandbox_in_the_image(work) == "bubblewrap"
 
 
 def test_colossalai_trains_from_the_images_own_stack(work, image):

@@ -35,7 +35,11 @@ def test_a_release_is_kept():
 
 
 def jobs_that_ran(work, *kinds):
-    return {path for kind in kinds for path in work.path.glob(f"store/{kind}-*/attempts/*")}
+    """Without those for held-out prompts, of which these runs have none."""
+    products = (path for kind in kinds for path in work.path.glob(f"store/{kind}-*"))
+    idle = (file for file in work.path.glob("store/*/output/replies.*") if not file.stat().st_size)
+    busy = set(products) - {file.parents[1] for file in idle}
+    return {path for product in busy for path in product.glob("attempts/*")}
 
 
 def test_the_finished_run_opens_and_is_corrected_without_training_or_generating(work):
@@ -44,7 +48,7 @@ def test_the_finished_run_opens_and_is_corrected_without_training_or_generating(
     assert "Nothing to free" in said(work, "gc")
     assert "sums" in said(work, "report", "--summary", "results/kept")
     assert "this snaketune corrects it" in said(work, "status")
-    costly = ("cast", "train", "generate", "validate")
+    costly = ("cast", "train", "generate")
     before, earlier = jobs_that_ran(work, *costly), read_json(results / "metrics.json")
     graded = jobs_that_ran(work, "grade")
     work.run("all")

@@ -73,7 +73,7 @@ def test_filters_search_and_paging_find_the_right_problems(browser, report):
 def test_replies_stand_side_by_side_with_their_maths_typeset(browser, report):
     with opened(browser, report) as page:
         listed(page)
-        base, tuned = (page.locator(f"section.{model}").first for model in problems.MODELS)
+        base, tuned = (page.locator(f"section.{model}").first for model in ("base", "tuned"))
         assert "wrong" in base.text_content() and "base model on number 1," in base.text_content()
         assert base.bounding_box()["y"] == tuned.bounding_box()["y"]
         over, under = (each.bounding_box() for each in tuned.locator("mfrac mn").all())

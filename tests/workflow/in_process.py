@@ -57,7 +57,7 @@ class Project:
             "model": {"source": str(self.model)},
             "data": {"train": "train.jsonl"},
             "train": {"max_steps": 2, "samples_per_step": 4, "lr": 1e-2},
-            "eval": {"sets": {"exam": "exam.jsonl"}, "max_new_tokens": 4},
+            "eval": {"sets": {"exam": "exam.jsonl"}, "max_new_tokens": 4, "examples": 0},
             "cluster": {"device": "cpu"},
         }
         self.around = lambda plan, step: nullcontext()

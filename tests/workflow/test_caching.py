@@ -12,7 +12,7 @@ pytestmark = pytest.mark.xdist_group("caching")
 NEW_KINDS = {
     "download": {"download"},
     "cast": {"cast"},
-    "prepare": {"prepare", "problems", "overlap"},
+    "prepare": {"prepare", "problems", "overlap", "code"},
     "train": {"train"},
     "merge": {"merge"},
     "export": {"merge"},
@@ -78,7 +78,7 @@ def test_layout_and_logging_rerun_nothing(work):
 def test_a_redo_rebuilds_the_stage_and_its_followers_and_keeps_the_old(work):
     assert work.jobs("all", "-R", "merge") == AFTER_MERGE | {"merge_shards": 1}
     assert len(list(work.path.glob("store/set-aside/merge-*/manifest.json"))) == 1
-    both = {"cast_shards": 1, "train_adapter": 1, "generate": 2, "grade": 2}
+    both = {"cast_shards": 1, "train_adapter": 1, "generate": 2, "grade": 2, "validate": 2}
     assert work.jobs("all", "-n", "-R", "cast") == AFTER_TRAIN | both
 
 

@@ -23,7 +23,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.fixture(autouse=True)
 def no_worker_processes(monkeypatch):
     """Each would import SymPy again."""
-    for module in ("golds", "grading"):
+    for module in ("golds", "scorers.maths"):
         monkeypatch.setattr(
             f"snaketune.evaluate.{module}.run_capped", lambda f, calls, *_: [f(*c) for c in calls]
         )

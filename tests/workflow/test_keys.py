@@ -96,12 +96,14 @@ def test_no_stage_opens_a_file_that_is_not_in_its_key(project, tiny_deepseek):
     ):
         (project.model / name).parent.mkdir(exist_ok=True)
         (project.model / name).write_text(CHATML)
-    changes["eval"]["checkpoints"] = [1]
+    changes["eval"] |= {"checkpoints": [1], "examples": 1}
+    changes["merge"] = {"checkpoint": "best"}
     outside = opened_outside_the_key(project, **changes)
     project.model = tiny_deepseek
     fp8 = {"model": {"source": str(tiny_deepseek)}, "train": {"frozen_weights": "bf16"}}
     outside |= {f"fp8 {k}": v for k, v in opened_outside_the_key(project, **changes, **fp8).items()}
-    assert {"fp8 cast", "prepare", "train", "export", "validate", "card"} <= outside.keys()
+    assert {"fp8 cast", "prepare", "train", "export", "validate.base", "card"} <= outside.keys()
+    assert {"examples", "generate.tuned.examples", "best", "code"} <= outside.keys()
     assert {name: files for name, files in outside.items() if files} == {}
 
 

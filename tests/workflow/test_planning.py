@@ -153,7 +153,7 @@ def test_the_r1_preset_shows_its_whole_dag_in_the_first_dry_run(hub, tmp_path):
     hub.publish_preset_data()
     jobs = WorkFolder(tmp_path, ROOT / "config/deepseek-r1.yaml").jobs("all", "-n")
     expected = {"cast_shards": 8, "environment": 1, "train_adapter": 1, "merge_shards": 8}
-    assert jobs.items() >= (expected | {"generate": 6}).items()
+    assert jobs.items() >= (expected | {"generate": 8}).items()
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     assert (tmp_path / "snaketune.lock").read_text().count("of-000163") == 163
 

@@ -18,7 +18,7 @@ def test_a_slice_of_gsm8k_reaches_its_report_and_the_merge_keeps_the_adapter(rea
         "model": {"source": MODEL},
         "data": {"train": {"source": str(real_data / "gsm8k/train.jsonl"), "limit": 100}},
         "train": {"lr": 3e-4, "max_steps": 4, "samples_per_step": 2},
-        "eval": {"sets": {"gsm8k": str(test)}, "limit": 4, "max_new_tokens": 32},
+        "eval": {"sets": {"gsm8k": str(test)}, "limit": 4, "max_new_tokens": 32, "examples": 0},
     }
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
     work = WorkFolder(tmp_path, "run.yaml")

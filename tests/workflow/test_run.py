@@ -23,7 +23,7 @@ ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 ENDING = (
     r"Loss: from [\d.]+ to [\d.]+ in training, "
     r"and from [\d.]+ to [\d.]+ on the validation samples\n"
-    r"word-problems: base \d/8 .*, tuned \d/8 .*\n(Warning: .*\n)*"
+    r"word-problems: base \d/8 .*, tuned \d/8 .*\nHeld-out loss: .*\n(Warning: .*\n)*"
     r"Results are in results/tiny-deepseek\n$"
 )
 

@@ -57,9 +57,11 @@ def served(project, monkeypatch):
 
 def test_each_model_is_loaded_once_for_all_sets_and_a_failure_keeps_the_earlier_ones(served):
     (served.folder / "fail").touch()
+    served.config["data"]["validation_fraction"] = 0.5
+    served.config["eval"]["examples"] = 1
     with pytest.raises(UserError, match=r"(?s)HTTP 401.*server-0-.*log ends"):
         served.run("evaluate")
-    assert len(list(served.folder.glob("store/generate-*/manifest.json"))) == 2
+    assert len(list(served.folder.glob("store/generate-*/manifest.json"))) == 3
     assert len(served.starts()) == 1
     (served.folder / "fail").unlink()
     served.run("evaluate")

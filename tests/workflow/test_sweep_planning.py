@@ -111,7 +111,7 @@ def test_a_command_for_one_run_refuses_a_sweep(load, tmp_path):
 def test_common_products_are_planned_once_and_each_target_covers_every_run(build):
     assert scheduled(build(GRID), targets=["train"]) == {"download": 2, "prepare": 1, "train": 4}
     pipeline = build(GRID)
-    expected = {"cast": 1, "prepare": 1, "generate": 5, "report": 4, "card": 4, "sweep": 1}
+    expected = {"cast": 1, "prepare": 1, "generate": 10, "report": 4, "card": 4, "sweep": 1}
     assert scheduled(pipeline).items() >= expected.items()
     assert pipeline.plan.waits["merge.lr-2e-4_rank-8"] == ["download.model", "train.lr-2e-4_rank-8"]
 

@@ -17,5 +17,6 @@ eval:
   sets:
     word-problems: builtin:word-problems
   limit: 100
+  examples: 0
   max_new_tokens: 192
   batch_size: 100

@@ -1,5 +1,6 @@
 """The stages that score a model: problems, replies, grades and their comparison."""
 
+from functools import cache
 from typing import Any
 
 from pydantic import Field
@@ -32,6 +33,7 @@ _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS"),
     *("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
 )
+_try_sandbox_once = cache(find_sandbox)
 
 
 class PromptStage(DataStage):
@@ -164,7 +166,7 @@ class Generate(Stage):
         """A job in an image finds its sandbox there, which cannot be tried from here."""
         is_in_image = cluster.runtime != "host" and self.image(cluster) and not self.starts_on_host
         if self.settings.run_code and not is_in_image:
-            find_sandbox()
+            _try_sandbox_once()
 
     def run(self, job: Job) -> None:
         from snaketune.evaluate.generation import generate

@@ -209,7 +209,9 @@ def _set_warnings(scores: dict[str, Any]) -> list[str]:
                 "`instruction` how to answer, or give it `shots`."
             )
         if timeouts := scores[model].get("code", {}).get("timeout"):
-            found.append(f"{timeouts:,} runs of {whose} code timed out after eval.code.seconds.")
+            found.append(
+                f"In {timeouts:,} of its runs, {whose} code timed out after eval.code.seconds."
+            )
     dropped = (scores["source"] or {}).get("dropped", {})
     if unusable := sum(count for reason, count in dropped.items() if reason != "duplicate"):
         found.append(

@@ -5,6 +5,7 @@ from report.browser import chromium, listed, opened
 from report.made_up_run import HOSTILE, write_run, write_set
 
 from snaketune.evaluate.comparison import compare
+from snaketune.evaluate.records import GRADES, REPLIES, Grade, Reply, write_records
 from snaketune.report import problems
 from snaketune.report.page import Run, render_page
 
@@ -132,3 +133,36 @@ def test_thousands_of_long_replies_keep_their_ends_and_the_page_stays_light(
         assert len(listed(page)) == 10
         assert page.locator("*").count() < 1000
         assert "6,000 long replies have their middle left out" in page.text_content("#problems")
+
+
+def test_code_output_errors_and_time_outs_are_shown_as_text_and_can_be_listed(browser, tmp_path):
+    inputs = write_set(tmp_path, "sums", ["Q1", "Q2", "Q3"], "www", "ccc", lambda *_: "Said")
+    replies, outputs = [], {"ok": HOSTILE, "error": "NameError: $x$", "timeout": "Too slow"}
+    for number, (outcome, output) in enumerate(outputs.items()):
+        run = {"code": "f(<b>)", "output": output, "outcome": outcome, "span": [4, 10]}
+        replies.append(Reply(number, 0, "CallRESULTThen", 9, False, [run]))
+    write_records(inputs["replies/tuned/sums"] / REPLIES, replies)
+    grades = [Grade(n, 0, "correct", "1", 0, 9, [each]) for n, each in enumerate(outputs)]
+    write_records(inputs["tuned/sums"] / GRADES, grades)
+    sets = compare({key: inputs[key] for key in ("base/sums", "tuned/sums")})["sets"]
+    assert sets["sums"]["tuned"]["code"] == {"replies": 3, "ok": 1, "error": 1, "timeout": 1}
+    config = {"model": {"source": "m"}, "data": {}, "cluster": {}, "eval": {"run_code": True}}
+    metrics, packed = (
+        write_run(tmp_path / "run") | {"sets": sets},
+        problems.pack_problems(inputs, sets),
+    )
+    file = tmp_path / "report.html"
+    file.write_text(render_page(Run("run", metrics, config, problems=packed)), encoding="utf-8")
+    with opened(browser, file) as page:
+        assert listed(page) == [1, 2, 3]
+        titles = ("output", "error", "timed out")
+        assert page.locator("section.tuned > .text").all_text_contents() == [
+            f"Callf(<b>){title}{output}Then"
+            for title, output in zip(titles, outputs.values(), strict=True)
+        ]
+        page.select_option("#tuned-outcome", "code timeout")
+        assert listed(page) == [3]
+        assert (
+            "In 1 of its runs, the tuned model's code timed out"
+            in page.locator("body").inner_text()
+        )

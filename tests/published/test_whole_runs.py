@@ -37,7 +37,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def no_worker_processes(monkeypatch):
     """Each would import SymPy again."""
-    for module in ("golds", "grading"):
+    for module in ("golds", "scorers.maths"):
         monkeypatch.setattr(
             f"snaketune.evaluate.{module}.run_capped", lambda f, calls, *_: [f(*c) for c in calls]
         )

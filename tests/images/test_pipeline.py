@@ -16,9 +16,7 @@ from installed import need_image_tools
 from workflow.work_folder import TINY, WorkFolder
 
 from snaketune import ROOT
-from snaketune.images.container import CODE, Container
-from snaketune.images.mounts import Mount
-from snaketune.images.runtimes import apptainer_argv
+from snaketune.images.container import Container
 from snaketune.store.plan import Plan
 from snaketune.store.step import Step
 

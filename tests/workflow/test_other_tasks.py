@@ -58,6 +58,8 @@ def test_a_changed_scorer_grades_again_and_never_generates(project):
     def with_scorer(scorer):
         return project.run(eval={"sets": {"exam": {"source": "exam.jsonl", "scorer": scorer}}})
 
+    # Until its replies end, since one that is cut off is never right.
+    project.config["train"]["max_steps"] = 40
     project.run()
     (own := project.folder / "own.py").write_text("def score(reply, row): return 1 < 2\n")
     for scorer in ("exact", "choice", "own.py"):

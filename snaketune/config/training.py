@@ -46,8 +46,9 @@ class LoraConfig(Section):
         return float(self.alpha or (8 if self.use_rslora else 2 * self.rank))
 
     @property
-    def scale(self) -> float:
-        return self.resolved_alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
+    def plain_alpha(self) -> float:
+        """rsLoRA is plain LoRA with this alpha."""
+        return self.resolved_alpha * (math.sqrt(self.rank) if self.use_rslora else 1)
 
     def key(self) -> dict[str, Any]:
         return super().key() | {"alpha": self.resolved_alpha, "targets": sorted(set(self.targets))}

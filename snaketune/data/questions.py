@@ -56,7 +56,7 @@ def _take_calls(row: Cells, messages: list[Message]) -> tuple[Call, ...] | None:
     """Those of a column, or of the last reply that makes any. `messages` then end before it."""
     if row.is_filled("calls"):
         return tuple(read_calls(row.value("calls"), f"'{row.name('calls')}'"))
-    for role in filter(row.is_filled, ("gold", "answer")):
+    if role := next(filter(row.is_filled, ("gold", "answer")), None):
         # As in xLAM. Any other text is a reply, which may spell its calls as the model does.
         if not isinstance(cell := row.value(role), str) or re.match(r"\s*(\[\s*)?[{\]]", cell):
             return tuple(read_calls(cell, f"'{row.name(role)}'"))

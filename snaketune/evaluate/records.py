@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar
@@ -137,11 +138,16 @@ def as_line(record: Any) -> str:
 
 def _stated(record: Any) -> dict[str, Any]:
     """A field at its default would change the bytes of prompts/, and so discard stored replies."""
-    defaults = {
-        each.name: each.default if each.default_factory is MISSING else each.default_factory()
-        for each in fields(record)
-    }
+    defaults = _defaults(record.__class__)
     return {name: value for name, value in vars(record).items() if value != defaults[name]}
+
+
+@cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {
+        each.name: each.default if each.default_factory is MISSING else each.default_factory()
+        for each in fields(kind)
+    }
 
 
 def write_records(path: Path, records: Iterable[Any]) -> None:

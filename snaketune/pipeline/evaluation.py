@@ -52,10 +52,12 @@ class EvaluationWiring(Wiring):
 
     def overlap(self, trained: Trained | None) -> Input | None:
         training, sets = self.config.data.training_sources(), self.config.eval.limited_sets()
+        if not sets:
+            return None
         starts = (self.model.weights, trained.train.inputs.get("start") if trained else None)
         once = self.sources.once
         found = once(earlier_samples, [s for s in starts if isinstance(s, Local)], self.store)
-        if not (sets and (training or found)):
+        if not (training or found):
             return None
         earlier = [once(describe_local, folder, self.store) for folder in found]
         stage = Overlap(

@@ -137,7 +137,8 @@ def _groups(entries: list[_Entry]) -> Iterator[list[_Entry]]:
     group, size = [], 0
     for entry in entries:
         group.append(entry)
-        size += len(entry.problem.question) + len(str(entry.texts))
+        parts = (part for reply in entry.texts.values() for part in reply)
+        size += len(entry.problem.question) + sum(len(str(part)) for part in parts)
         if size >= _CHUNK_CHARACTERS:
             yield group
             group, size = [], 0

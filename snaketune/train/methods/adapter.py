@@ -69,8 +69,8 @@ def first_value(factor: LoraFactor, start: EarlierAdapter | None, seed: int) -> 
 
 def write_adapter(folder: Path, checkpoint: Path, layers: AdaptedLayers, job: TrainJob) -> int:
     """Returns the number of its values."""
-    # rsLoRA is plain LoRA with another alpha. Told `use_rslora`, PEFT misscales fused experts.
-    alpha = job.lora.resolved_alpha * (math.sqrt(job.lora.rank) if job.lora.use_rslora else 1)
+    # Told `use_rslora`, PEFT gives a model with fused experts another loss.
+    alpha = job.lora.plain_alpha
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

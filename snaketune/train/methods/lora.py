@@ -22,7 +22,7 @@ class LoraUpdate(nn.Module):
         options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
         self.a = nn.Parameter(torch.empty(*stack, lora.rank, inputs, **options))
         self.b = nn.Parameter(torch.empty(*stack, outputs, lora.rank, **options))
-        self.scale, self.dropout = lora.scale, lora.dropout
+        self.scale, self.dropout = lora.plain_alpha / lora.rank, lora.dropout
         self.is_fusable = fits_swiglu_kernel(lora)
 
     def forward(self, x: torch.Tensor, multiply: Any = linear) -> torch.Tensor:

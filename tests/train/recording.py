@@ -81,6 +81,8 @@ def record(job):
 def join_on_one_device(job):
     # Told that each rank is on a host of its own, NCCL lets them share one GPU, over loopback.
     os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
+    # DeepSpeed picks its GPU by this.
+    os.environ["LOCAL_RANK"] = "0"
     join_ranks(pick_device(job.device))
 
 

@@ -160,7 +160,7 @@ def test_compiled_layers_match_the_reference_and_compile_only_once(
         return row
 
     monkeypatch.setattr(Loop, "train_step", counted_step)
-    settings = {"activation_checkpointing": recomputes, "tokens_per_pass": 48}
+    settings = {"activation_checkpointing": recomputes, "tokens_per_pass": 48, "compile": True}
     precision = "bf16" if HAS_GPU else "fp32"
     recording.record(bench.job(kind, tmp_path, cluster=CLUSTER, precision=precision, **settings))
     if HAS_GPU:

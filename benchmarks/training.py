@@ -23,7 +23,7 @@ from judging import finish, judge, judge_predictions
 
 PEERS = ["eager", "liger", "compiled", "compiled-experts"]
 # Our bf16 step, with one of our kernels replaced by what PyTorch has.
-ABLATIONS = ["no-attention", "no-swiglu", "no-grouped"]
+ABLATIONS = ["no-attention", "no-latent", "no-swiglu", "no-grouped"]
 # Each of ours that rounds the frozen weights, with the peers that round them alike.
 ALIKE = {"fp8": ["compiled-torchao"], "nf4": ["eager-bnb", "liger-bnb", "compiled-bnb"]}
 _ROUNDED = ["nf4", *ALIKE["fp8"], *ALIKE["nf4"]]

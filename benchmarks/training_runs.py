@@ -26,7 +26,7 @@ from snaketune.train.loop import Loop
 from snaketune.train.memory import estimate_memory
 from snaketune.train.memory.estimate import GIB
 from snaketune.train.memory.set_ups import SetUps
-from snaketune.train.model import attention, experts, swiglu
+from snaketune.train.model import attention, experts, latent_attention, swiglu
 from snaketune.train.model.building import build_network
 from snaketune.train.stages import Train
 from snaketune.train.torch_private import use_expandable_segments
@@ -35,9 +35,10 @@ Figures = dict[str, Any]
 CURVE_STEPS = 100
 _SAMPLES = 480
 _SWITCHES = {
-    "no-attention": (attention, "has_own_kernels"),
-    "no-swiglu": (swiglu, "has_own_kernels"),
-    "no-grouped": (experts, "can_fuse"),
+    "no-attention": [(attention, "has_own_kernels"), (latent_attention, "has_own_kernels")],
+    "no-latent": [(latent_attention, "has_own_kernels")],
+    "no-swiglu": [(swiglu, "has_own_kernels")],
+    "no-grouped": [(experts, "can_fuse")],
 }
 
 
@@ -64,8 +65,8 @@ class Contender:
         self.case, self.setup, self.folder, self.device = case, setup, folder, device
         torch._inductor.config.autotune_local_cache = False
         self.is_ours = setup in ("bf16", "fp8", "nf4", *_SWITCHES)
-        if setup in _SWITCHES:
-            setattr(*_SWITCHES[setup], lambda x: False)
+        for module, name in _SWITCHES.get(setup, ()):
+            setattr(module, name, lambda x: False)
         if device.type == "cuda":
             # For the peers too.
             use_expandable_segments()

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from snaketune.train.formats.fp8 import FP8
-from snaketune.train.kernels import attention, delta_rule, fp8, grouped, swiglu
+from snaketune.train.kernels import attention, delta_rule, fp8, grouped, latent, swiglu
 from snaketune.train.kernels.groups import Sorting
 
 real_run = triton.JITFunction.run
@@ -45,6 +45,9 @@ def main():
         inputs, scoring = (zeros(5, 8, width), zeros(5, key_heads, width), v), (0.1, window, 0.0)
         output, lses = attention.forward(*inputs, cu_seqlens, sinks, *scoring)
         attention.backward([output, *inputs, cu_seqlens, output, lses], *scoring)
+    q, kv, angles = zeros(5, 128, 192), zeros(5, 128, 256), (zeros(5, 32),) * 2
+    saved = latent.forward(q, kv, zeros(5, 64), *angles, cu_seqlens, 0.1)
+    latent.backward([saved[0], q, kv, *angles, cu_seqlens, *saved], 0.1)
     inputs = zeros(5, 8192), zeros(4, 8192), torch.zeros(5, dtype=torch.long), cu_seqlens
     output, *chunks = delta_rule.forward(*inputs, torch.zeros(5, 32), torch.zeros(5, 32), 16)
     delta_rule.backward([output, *inputs, *chunks], 16)

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from snaketune.train.engines import pytorch
-from snaketune.train.model import attention, delta_net, swiglu
+from snaketune.train.model import attention, delta_net, latent_attention, swiglu
 
 
 def masked_attention(q, k, v, cu_seqlens, _, longest, __, *, scale, window_size, **unused):
@@ -34,7 +34,7 @@ def as_on_a_gpu(set_attribute):
 
 def as_on_hopper(set_attribute):
     """Our own kernels, in Triton's interpreter."""
-    for module in (attention, delta_net, swiglu):
+    for module in (attention, delta_net, latent_attention, swiglu):
         set_attribute(module, "has_own_kernels", lambda x: x.numel() > 0)
 
 

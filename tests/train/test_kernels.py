@@ -20,8 +20,9 @@ from snaketune.config.lora import LoraConfig
 from snaketune.train.formats.fp8 import FP8, Fp8Blocks, Fp8Compute, quantise
 from snaketune.train.kernels.groups import ExpertGroups, Sorting
 from snaketune.train.methods.lora import LoraUpdate
-from snaketune.train.model import attention, delta_net, swiglu
+from snaketune.train.model import attention, delta_net, latent_attention, swiglu
 from snaketune.train.model.experts import StackedLinear, grouped
+from snaketune.train.model.network import Network
 
 fp8_kernels = pytest.importorskip("snaketune.train.kernels.fp8")
 DTYPE, TOLERANCE = (torch.bfloat16, 0.01) if DEVICE.type == "cuda" else (torch.float32, 1e-5)
@@ -136,13 +137,44 @@ def test_a_packed_delta_net_equals_transformers_on_each_sample(
     delta_net.pack_delta_nets(packed)
     found = packed(x, packing=packing_of(lengths, uses_varlen=True))
     wanted = torch.cat([plain(sample.float()) for sample in x.split(lengths, dim=1)], dim=1)
-    grad_output = torch.randn_like(found)
+    assert_same_mixing(x, (found, packed), (wanted, plain))
+
+
+def assert_same_mixing(x, *outputs_and_mixers):
+    grad_output = torch.randn_like(x)
     ours, theirs = (
         [y, *torch.autograd.grad(y, [x, *trainable(mixer)], grad_output.to(y.dtype))]
-        for y, mixer in ((found, packed), (wanted, plain))
+        for y, mixer in outputs_and_mixers
     )
     errors = [error(*pair) for pair in zip(ours, theirs, strict=True)]
     assert all(each < 5 * TOLERANCE for each in errors), errors
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("heads", "query_rank", "lengths"), [(3, 16, MIXED), (1, None, (70, 3)), (34, 16, (5,))]
+)
+def test_latent_attention_in_place_equals_transformers_on_each_sample(
+    monkeypatch, heads, query_rank, lengths
+):
+    monkeypatch.setattr(latent_attention, "has_own_kernels", lambda x: True)
+    monkeypatch.setattr(latent_attention, "packed_attention", None)
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, "q_lora_rank": query_rank}
+    small = {"hidden_size": 32, "vocab_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    (x,) = leaves((1, sum(lengths), 32))
+    config = AutoConfig.for_model("deepseek_v3", **sizes, **small, kv_lora_rank=16)
+    config.initializer_range = 0.2
+    model, packing = AutoModel.from_config(config).to(DEVICE), packing_of(lengths, uses_varlen=True)
+    plain = model.layers[0].self_attn.to(DTYPE).float()
+    network = Network(packed := copy.deepcopy(plain).to(DTYPE))
+    network.hands_on_packing = True
+    latent_attention.keep_latent_layout(network)
+    found = packed(x, model.rotary_emb(x, packing.positions[None]), packing=packing)[0]
+    samples = zip(
+        x.float().split(lengths, 1), packing.positions[None].split(lengths, 1), strict=True
+    )
+    wanted = [plain(rows, model.rotary_emb(rows, places), None)[0] for rows, places in samples]
+    assert_same_mixing(x, (found, packed), (torch.cat(wanted, dim=1), plain))
 
 
 def clamped_gate(gate, up):

@@ -70,8 +70,9 @@ FOR_OWN_KERNELS = {
     | {"model_type": "llama", "num_attention_heads": 2, "num_key_value_heads": 1}
     | {"head_dim": 64},
     "latent": CONFIGS["deepseek_v2"]
-    | {"model_type": "deepseek_v2", "num_attention_heads": 1, "num_key_value_heads": 1}
-    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    | {"model_type": "deepseek_v3", "num_attention_heads": 1, "num_key_value_heads": 1}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"n_group": 1, "topk_group": 1},
 }
 _FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}

@@ -1,7 +1,6 @@
 """Causal attention over packed samples, on Hopper's own matrix and copy instructions.
 
-Tensors are contiguous, as (tokens, heads, width). No kernel adds atomically, so results repeat
-exactly.
+Tensors are (tokens, heads, width). No kernel adds atomically, so results repeat exactly.
 """
 
 import math
@@ -35,6 +34,27 @@ _TILINGS = {
 _TWO_PASSES = 256
 
 
+class Parts(NamedTuple):
+    """Slices of the widths of `dense` tensors. Queries and keys may be wider than the values."""
+
+    q: torch.Tensor
+    q_rest: torch.Tensor | None
+    k: torch.Tensor
+    k_rest: torch.Tensor | None
+    v: torch.Tensor
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """`contiguous` alone would leave a single head any stride."""
+    return x.contiguous().view(x.shape)
+
+
+def _parts(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Parts:
+    if (main := v.shape[2]) == q.shape[2]:
+        return Parts(q, None, k, None, v)
+    return Parts(q[..., :main], q[..., main:], k[..., :main], k[..., main:], v)
+
+
 @torch.library.custom_op("snaketune::attention", mutates_args=())
 def forward(
     q: torch.Tensor,
@@ -50,26 +70,19 @@ def forward(
 
     The sinks get no gradient. A window or a soft cap of 0 is none.
     """
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    output, lses = _new_outputs(q, k, v)
-    launch = _Launch(q, v, cu_seqlens, scale, window, cap)
-    launch(flash.attend, _TILINGS[k.shape[2]][0], [q], [k, v], output, lses, sinks)
-    return output, lses
+    parts = _parts(dense(q), dense(k), dense(v))
+    return Attention(parts, cu_seqlens, scale, window, cap).forward(sinks)
 
 
 @torch.library.custom_op("snaketune::attention_backward", mutates_args=())
 def backward(
     tensors: list[torch.Tensor], scale: float, window: int, cap: float
 ) -> list[torch.Tensor]:
-    grad, q, k, v, cu_seqlens, output, lses = (x.contiguous() for x in tensors)
-    grad_q, grad_k, grad_v, deltas = (torch.empty_like(x) for x in (q, k, v, lses))
-    launch = _Launch(q, v, cu_seqlens, scale, window, cap)
-    _, for_queries, for_keys = _TILINGS[k.shape[2]]
-    launch(flash.attend_queries, for_queries, [q, grad], [k, v], output, lses, deltas, grad_q)
-    passes = [(grad_k, None), (None, grad_v)] if k.shape[2] >= _TWO_PASSES else [(grad_k, grad_v)]
-    for written in passes:
-        launch(flash.attend_keys, for_keys, [k, v], [q, grad], lses, deltas, *written)
-    return [grad_q, grad_k, grad_v]
+    grad, q, k, v, cu_seqlens, output, lses = map(dense, tensors)
+    gradients = [torch.empty_like(x) for x in (q, k, v)]
+    attention = Attention(_parts(q, k, v), cu_seqlens, scale, window, cap)
+    attention.backward(grad, output, lses, _parts(*gradients))
+    return gradients
 
 
 def _new_outputs(q: Any, k: Any, v: Any, *rest: Any) -> Any:
@@ -92,45 +105,58 @@ forward.register_autograd(_gradients, setup_context=_save)
 backward.register_fake(lambda tensors, *scoring: [x.new_empty(x.shape) for x in tensors[1:4]])
 
 
-class _Launch:
+class Attention:
     def __init__(
-        self,
-        q: torch.Tensor,
-        v: torch.Tensor,
-        cu_seqlens: torch.Tensor,
-        scale: float,
-        window: int,
-        cap: float,
+        self, parts: Parts, cu_seqlens: torch.Tensor, scale: float, window: int = 0, cap: float = 0
     ) -> None:
-        self._main, self._rest = v.shape[2], q.shape[2] - v.shape[2]
+        self._parts, (q, q_rest, k, k_rest, v) = parts, parts
         self._tokens, self._samples = len(q), len(cu_seqlens) - 1
         self._shared = (cu_seqlens, self._samples, len(q), scale, scale * math.log2(math.e))
-        self._heads, self._scoring = (q.shape[1], v.shape[1]), (window, cap)
+        widths = (v.shape[2], 0 if q_rest is None else q_rest.shape[2])
+        steps = (0 if x is None else x.stride(1) for x in (q_rest, k, k_rest, v))
+        self._sizes, self._scoring = (q.shape[1], v.shape[1], *widths, *steps), (window, cap)
+        self._tilings, self._has_two_passes = _TILINGS[sum(widths)], sum(widths) >= _TWO_PASSES
         # A micro-batch starts with its longest samples, so taking heads in bands starts the longest
         # programs first. Without grouped queries, that would push the keys out of the cache.
         self._band = v.shape[1] if q.shape[1] > v.shape[1] else 1
 
-    def __call__(
-        self,
-        kernel: Any,
-        tiling: _Tiling,
-        own: list[torch.Tensor],
-        other: list[torch.Tensor],
-        *whole: torch.Tensor | None,
+    def forward(self, sinks: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        q, q_rest, k, k_rest, v = self._parts
+        output, lses = _new_outputs(q, k, v)
+        read = [q_rest, q], [k_rest, k, v]
+        self._launch(flash.attend, self._tilings[0], *read, output, lses, sinks)
+        return output, lses
+
+    def backward(
+        self, grad: torch.Tensor, output: torch.Tensor, lses: torch.Tensor, into: Parts
+    ) -> None:
+        q, q_rest, k, k_rest, v = self._parts
+        queries, keys, deltas = [q_rest, q, grad], [k_rest, k, v], torch.empty_like(lses)
+        _, for_queries, for_keys = self._tilings
+        whole = (output, lses, deltas, into.q, into.q_rest)
+        self._launch(flash.attend_queries, for_queries, queries, keys, *whole)
+        halves = [(into.k, into.k_rest, None), (None, None, into.v)]
+        for written in halves if self._has_two_passes else [(into.k, into.k_rest, into.v)]:
+            self._launch(flash.attend_keys, for_keys, keys, queries, lses, deltas, *written)
+
+    def _launch(
+        self, kernel: Any, tiling: _Tiling, own: list[Any], other: list[Any], *whole: Any
     ) -> None:
         slots = slot_count(self._tokens, self._samples, tiling.own)
-        kernel[self._band, slots, own[0].shape[1] // self._band](
-            *self._tiles(own, tiling.own),
-            *self._tiles(other, tiling.other),
+        kernel[self._band, slots, own[-1].shape[1] // self._band](
+            *(_tiles(x, tiling.own) for x in own),
+            *(_tiles(x, tiling.other) for x in other),
             *whole,
             *self._shared,
-            *(*self._heads, self._main, self._rest, tiling.own, tiling.other, *self._scoring),
+            *(*self._sizes, tiling.own, tiling.other, *self._scoring),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
 
-    def _tiles(self, tensors: list[torch.Tensor], rows: int) -> list[TensorDescriptor | None]:
-        """The first tensor's rest, and then each one's main part."""
-        describe, flat = TensorDescriptor.from_tensor, [x.flatten(1) for x in tensors]
-        rest = describe(flat[0], [rows, self._rest]) if self._rest else None
-        return [rest, *(describe(x, [rows, self._main]) for x in flat)]
+
+def _tiles(x: torch.Tensor | None, rows: int) -> TensorDescriptor | None:
+    """All of a token's heads as one row, with whatever lies between them."""
+    if x is None:
+        return None
+    (tokens, heads, width), (row, step, _) = x.shape, x.stride()
+    return TensorDescriptor(x, [tokens, (heads - 1) * step + width], [row, 1], [rows, width])

@@ -1,7 +1,8 @@
 """The Triton programs that attention.py launches, in the manner of FlashAttention.
 
 A tile's width must be a power of two, so a key of 192 is a main part of 128 and a rest of 64.
-A `window` or a `cap` of 0 is none.
+A part's `step` is the number of columns from one head to the next, also in its gradient. It is 0 if
+all heads share the part. A `window` or a `cap` of 0 is none.
 """
 
 # Triton reads a kernel's annotations as its own types.
@@ -37,6 +38,10 @@ def attend(
     key_heads: tl.constexpr,
     main: tl.constexpr,
     rest: tl.constexpr,
+    q_rest_step: tl.constexpr,
+    k_step: tl.constexpr,
+    k_rest_step: tl.constexpr,
+    v_step: tl.constexpr,
     own: tl.constexpr,
     other: tl.constexpr,
     window: tl.constexpr,
@@ -49,7 +54,7 @@ def attend(
     key_head = head // (heads // key_heads)
     q = qs.load([first, head * (main + rest)])
     if rest:
-        q_rest = q_rests.load([first, head * (main + rest) + main])
+        q_rest = q_rests.load([first, head * q_rest_step])
     # No sink is one that weighs nothing. It is finite, since a window can hide a whole tile.
     row_max, total = tl.full([own], -1e30, tl.float32), tl.full([own], 1, tl.float32)
     if sinks is not None:
@@ -58,9 +63,9 @@ def attend(
     if window:
         start = tl.maximum(start, first - window + 1)
     for at in range(start, tl.minimum(first + own, end), other):
-        scores = tl.dot(q, ks.load([at, key_head * (main + rest)]).T)
+        scores = tl.dot(q, ks.load([at, key_head * k_step]).T)
         if rest:
-            scores = tl.dot(q_rest, k_rests.load([at, key_head * (main + rest) + main]).T, scores)
+            scores = tl.dot(q_rest, k_rests.load([at, key_head * k_rest_step]).T, scores)
         if cap > 0:
             scores = _tanh(scores * (scale / cap)) * (cap / scale)
         if _is_at_an_edge(first, at, own, other, window):
@@ -69,7 +74,7 @@ def attend(
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
         probs, rescale = tl.exp2(scores * scale_log2 - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, total = new_max, total * rescale + tl.sum(probs, 1)
-        v = vs.load([at, key_head * main])
+        v = vs.load([at, key_head * v_step])
         out = tl.dot(probs.to(v.dtype), v, out * rescale[:, None])
     tl.store(lses + head * tokens + rows, row_max + tl.log2(total), rows < end)
     store_rows(output + head * main, heads * main, rows, end, out * (1 / total)[:, None])
@@ -87,6 +92,7 @@ def attend_queries(
     lses,
     deltas,
     grad_qs,
+    grad_q_rests,
     cu_seqlens,
     samples,
     tokens,
@@ -96,6 +102,10 @@ def attend_queries(
     key_heads: tl.constexpr,
     main: tl.constexpr,
     rest: tl.constexpr,
+    q_rest_step: tl.constexpr,
+    k_step: tl.constexpr,
+    k_rest_step: tl.constexpr,
+    v_step: tl.constexpr,
     own: tl.constexpr,
     other: tl.constexpr,
     window: tl.constexpr,
@@ -114,17 +124,17 @@ def attend_queries(
     tl.store(deltas + head * tokens + rows, delta, rows < end)
     grad_q = tl.zeros([own, main], tl.float32)
     if rest:
-        q_rest = q_rests.load([first, head * (main + rest) + main])
+        q_rest = q_rests.load([first, head * q_rest_step])
         grad_rest = tl.zeros([own, rest], tl.float32)
     if window:
         start = tl.maximum(start, first - window + 1)
     for at in range(start, tl.minimum(first + own, end), other):
-        k = ks.load([at, key_head * (main + rest)])
+        k = ks.load([at, key_head * k_step])
         scores = tl.dot(q, k.T)
         if rest:
-            k_rest = k_rests.load([at, key_head * (main + rest) + main])
+            k_rest = k_rests.load([at, key_head * k_rest_step])
             scores = tl.dot(q_rest, k_rest.T, scores)
-        grad_probs = tl.dot(grad_output, vs.load([at, key_head * main]).T)
+        grad_probs = tl.dot(grad_output, vs.load([at, key_head * v_step]).T)
         if cap > 0:
             squashed = _tanh(scores * (scale / cap))
             scores = squashed * (cap / scale)
@@ -138,10 +148,10 @@ def attend_queries(
         grad_q = tl.dot(grad_scores, k, grad_q)
         if rest:
             grad_rest = tl.dot(grad_scores, k_rest, grad_rest)
-    grad_qs += head * (main + rest)
-    store_rows(grad_qs, heads * (main + rest), rows, end, grad_q * scale)
+    store_rows(grad_qs + head * (main + rest), heads * (main + rest), rows, end, grad_q * scale)
     if rest:
-        store_rows(grad_qs + main, heads * (main + rest), rows, end, grad_rest * scale)
+        grad_q_rests += head * q_rest_step
+        store_rows(grad_q_rests, heads * q_rest_step, rows, end, grad_rest * scale)
 
 
 @_kernel
@@ -155,6 +165,7 @@ def attend_keys(
     lses,
     deltas,
     grad_ks,
+    grad_k_rests,
     grad_vs,
     cu_seqlens,
     samples,
@@ -165,6 +176,10 @@ def attend_keys(
     key_heads: tl.constexpr,
     main: tl.constexpr,
     rest: tl.constexpr,
+    q_rest_step: tl.constexpr,
+    k_step: tl.constexpr,
+    k_rest_step: tl.constexpr,
+    v_step: tl.constexpr,
     own: tl.constexpr,
     other: tl.constexpr,
     window: tl.constexpr,
@@ -178,12 +193,12 @@ def attend_keys(
     if first >= end:
         return
     key_head, rows = _head(), first + tl.arange(0, own)
-    k = ks.load([first, key_head * (main + rest)])
+    k = ks.load([first, key_head * k_step])
     if grad_ks is not None:
-        v = vs.load([first, key_head * main])
+        v = vs.load([first, key_head * v_step])
     grad_k, grad_v = tl.zeros([own, main], tl.float32), tl.zeros([own, main], tl.float32)
     if rest:
-        k_rest = k_rests.load([first, key_head * (main + rest) + main])
+        k_rest = k_rests.load([first, key_head * k_rest_step])
         grad_rest = tl.zeros([own, rest], tl.float32)
     group: tl.constexpr = heads // key_heads
     last = tl.minimum(end, first + own + window - 1) if window else end
@@ -196,7 +211,7 @@ def attend_keys(
         q, grad_output = qs.load([at, head * (main + rest)]), grad_outputs.load([at, head * main])
         scores = tl.dot(k, q.T)
         if rest:
-            q_rest = q_rests.load([at, head * (main + rest) + main])
+            q_rest = q_rests.load([at, head * q_rest_step])
             scores = tl.dot(k_rest, q_rest.T, scores)
         if grad_ks is not None:
             grad_probs = tl.dot(v, grad_output.T)
@@ -215,12 +230,14 @@ def attend_keys(
             if rest:
                 grad_rest = tl.dot(grad_scores, q_rest, grad_rest)
     if grad_vs is not None:
-        store_rows(grad_vs + key_head * main, key_heads * main, rows, end, grad_v)
+        store_rows(grad_vs + key_head * v_step, key_heads * v_step, rows, end, grad_v)
     if grad_ks is not None:
-        grad_ks += key_head * (main + rest)
-        store_rows(grad_ks, key_heads * (main + rest), rows, end, grad_k * scale)
+        store_rows(grad_ks + key_head * k_step, key_heads * k_step, rows, end, grad_k * scale)
         if rest:
-            store_rows(grad_ks + main, key_heads * (main + rest), rows, end, grad_rest * scale)
+            # A shared part gets a gradient from each head, for the caller to sum.
+            step: tl.constexpr = k_rest_step if k_rest_step else rest
+            grad_k_rests += key_head * step
+            store_rows(grad_k_rests, key_heads * step, rows, end, grad_rest * scale)
 
 
 @triton.jit

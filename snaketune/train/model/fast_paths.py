@@ -19,6 +19,7 @@ from snaketune.train.model.delta_net import pack_delta_nets
 from snaketune.train.model.experts import grouped
 from snaketune.train.model.head import ChunkedHead
 from snaketune.train.model.joining import join_projections, use_project
+from snaketune.train.model.latent_attention import keep_latent_layout
 from snaketune.train.model.mixers import keep_samples_apart
 from snaketune.train.model.network import Network
 from snaketune.train.model.whole_layers import compile_layers
@@ -81,6 +82,7 @@ FAST_PATHS: dict[str, Callable[[Network, ModelSurvey, Group], None]] = {
     GROUPED_EXPERTS: _group_experts,
     "chunked loss": _chunk_loss,
     "packed attention": _pack_attention,
+    "latent attention": lambda network, *_: keep_latent_layout(network),
     "packed linear attention": lambda network, *_: pack_delta_nets(network.hf_model),
     "packed weights": _allow_formats,
     "joint projections": lambda network, survey, _: join_projections(network, survey),
